@@ -1,0 +1,1 @@
+"""The training script and the study behind docs/evidence.md. Not installed."""

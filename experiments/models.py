@@ -1,0 +1,154 @@
+"""Small Transformers with separate Q, K, V and O projections."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from experiments.config import Config
+
+HEADS = 4
+MAX_LENGTH = 64
+PAD = 0
+PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+class Dropout(nn.Module):
+    """Dropout with NumPy's generator, which is much faster than torch's on a CPU."""
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+        self.rng = np.random.default_rng(int(torch.randint(2**31, ())))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training or not self.rate:
+            return x
+        keep = self.rng.random(tuple(x.shape), dtype=np.float32) >= self.rate
+        return x * torch.from_numpy(keep * np.float32(1 / (1 - self.rate)))
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.q_proj = nn.Linear(width, width)
+        self.k_proj = nn.Linear(width, width)
+        self.v_proj = nn.Linear(width, width)
+        self.out_proj = nn.Linear(width, width)
+
+    def forward(self, x: Tensor, source: Tensor, visible: Tensor) -> Tensor:
+        q, k, v = (
+            part.unflatten(-1, (HEADS, -1)).transpose(1, 2)
+            for part in (self.q_proj(x), self.k_proj(source), self.v_proj(source))
+        )
+        # On a CPU and at these lengths, this is several times faster than the fused kernel.
+        scores = (q @ k.transpose(2, 3) * q.shape[-1] ** -0.5).masked_fill(~visible, -1e9)
+        mixed = scores.softmax(-1) @ v
+        return self.out_proj(mixed.transpose(1, 2).flatten(2))
+
+
+class Layer(nn.Module):
+    def __init__(self, config: Config, cross: bool) -> None:
+        super().__init__()
+        width = config.width
+        self.self_attn = Attention(width)
+        self.cross_attn = Attention(width) if cross else None
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 2 * width), nn.ReLU(), nn.Linear(2 * width, width)
+        )
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2 + cross))
+        self.dropout = Dropout(config.dropout)
+        self.pre_norm = config.norm == "pre"
+
+    def forward(self, x: Tensor, visible: Tensor, memory: tuple[Tensor, Tensor] | None) -> Tensor:
+        blocks = [lambda h: self.self_attn(h, h, visible), self.mlp]
+        if (cross := self.cross_attn) is not None and memory is not None:
+            blocks.insert(1, lambda h: cross(h, *memory))
+        for block, norm in zip(blocks, self.norms, strict=True):
+            if self.pre_norm:
+                x = x + self.dropout(block(norm(x)))
+            else:
+                x = norm(x + self.dropout(block(x)))
+        return x
+
+
+class Stack(nn.Module):
+    def __init__(self, config: Config, vocabulary: int, causal: bool, cross: bool = False) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(vocabulary, config.width)
+        self.positions = nn.Embedding(MAX_LENGTH, config.width)
+        self.layers = nn.ModuleList(Layer(config, cross) for _ in range(config.depth))
+        self.norm = nn.LayerNorm(config.width) if config.norm == "pre" else nn.Identity()
+        self.dropout = Dropout(config.dropout)
+        self.causal = causal
+
+    def forward(self, ids: Tensor, memory: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        length = ids.shape[1]
+        visible = ids.new_ones(length, length).tril().bool() if self.causal else not_padding(ids)
+        x = self.dropout(self.tokens(ids) + self.positions.weight[:length])
+        for layer in self.layers:
+            x = layer(x, visible, memory)
+        return self.norm(x)
+
+
+def not_padding(ids: Tensor) -> Tensor:
+    return (ids != PAD)[:, None, None, :]
+
+
+class Translator(nn.Module):
+    def __init__(self, config: Config, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.encoder = Stack(config, inputs, causal=False)
+        self.decoder = Stack(config, outputs, causal=True, cross=True)
+        self.head = nn.Linear(config.width, outputs)
+
+    def forward(self, source: Tensor, target: Tensor) -> Tensor:
+        return self.head(self.decoder(target, (self.encoder(source), not_padding(source))))
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, config: Config, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.decoder = Stack(config, inputs, causal=True)
+        self.head = nn.Linear(config.width, outputs)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.head(self.decoder(ids))
+
+
+class Classifier(nn.Module):
+    def __init__(self, config: Config, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.encoder = Stack(config, inputs, causal=False)
+        self.head = nn.Linear(config.width, outputs)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.head(self.encoder(ids)[:, :1])
+
+
+class FineTuned(nn.Module):
+    def __init__(self, config: Config, inputs: int, outputs: int) -> None:
+        from transformers import AutoModel
+
+        super().__init__()
+        self.bert = AutoModel.from_pretrained(PRETRAINED)
+        self.bert.embeddings.requires_grad_(False)
+        self.head = nn.Linear(config.width, outputs)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.head(self.bert(ids, attention_mask=ids != PAD).last_hidden_state[:, :1])
+
+
+def build_model(config: Config, inputs: int, outputs: int) -> nn.Module:
+    kinds = {
+        "translate": Translator,
+        "lm": LanguageModel,
+        "classify": Classifier,
+        "finetune": FineTuned,
+    }
+    model = kinds[config.task](config, inputs, outputs)
+    for weight in (p for p in model.parameters() if p.ndim == 2):
+        if config.init == "xavier":
+            nn.init.xavier_uniform_(weight)
+        elif config.init == "normal":
+            nn.init.normal_(weight, std=0.02)
+    return model
