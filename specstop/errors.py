@@ -1,0 +1,63 @@
+"""What specstop raises. Each error gives the cause and, as `hint`, what to do about it."""
+
+from importlib import import_module
+from types import ModuleType
+
+
+class SpecstopError(Exception):
+    """The base of every error that specstop raises on purpose."""
+
+    def __init__(self, message: str, hint: str | None = None) -> None:
+        super().__init__(message, hint)
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.message}\nhint: {self.hint}" if self.hint else self.message
+
+
+class OptionError(SpecstopError, ValueError):
+    """An option is out of range, or needs a package that is not installed."""
+
+
+class RunError(SpecstopError):
+    """A path holds no run, several runs, or checkpoints that cannot be put in order."""
+
+
+class CheckpointError(SpecstopError):
+    """One checkpoint cannot be read. In a run with good ones, it is skipped."""
+
+
+class MatrixError(SpecstopError):
+    """The matrix that was asked for is missing, ambiguous or unfit for analysis."""
+
+
+class LogError(SpecstopError):
+    """A spectrum log cannot be read or written."""
+
+
+class MetricsError(SpecstopError):
+    """Validation metrics cannot be read."""
+
+
+class OutputError(SpecstopError):
+    """A figure or report cannot be written."""
+
+
+class ClusterError(SpecstopError):
+    """The Dask cluster cannot do the work."""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise missing_extra(f"{purpose} needs the package {module}", extra) from error
+
+
+def missing_extra(problem: str, extra: str) -> OptionError:
+    return OptionError(
+        f"{problem}, which is not installed.",
+        f"in specstop's checkout, run: pip install '.[{extra}]'",
+    )
