@@ -1,0 +1,1 @@
+"""Files: finding, ordering and reading checkpoints, metrics and spectrum logs."""
