@@ -1,0 +1,112 @@
+"""survey: every attention matrix of a run, ranked."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Unpack
+
+from specstop.analysis.options import Options
+from specstop.analysis.results import ScanResult
+from specstop.analysis.scan import scan_subject
+from specstop.analysis.source import Request, Source
+from specstop.analysis.subject import open_source, subjects
+from specstop.checkpoints.selection import DEFAULTS, EVERY_QKV
+from specstop.checkpoints.storage import PathLike
+from specstop.dynamics.ranking import score
+from specstop.dynamics.rules import Status
+from specstop.settings import Settings, check_count
+
+
+@dataclass(frozen=True)
+class Ranked:
+    """The shares and means are over the later half of the run."""
+
+    rank: int
+    name: str
+    heavy_share: float
+    unsteadiness: float | None
+    scan: ScanResult
+
+
+@dataclass(frozen=True)
+class Unfitted:
+    name: str
+    key: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """How many matrices give each verdict, and the range of the stops."""
+
+    stop: int
+    continue_: int
+    inconclusive: int
+    earliest: int | None
+    median: int | None
+    latest: int | None
+
+
+@dataclass(frozen=True)
+class SurveyResult:
+    run: str
+    unit: str
+    settings: Settings
+    matrices: tuple[Ranked, ...]  # the best first
+    unfitted: tuple[Unfitted, ...]
+    default: Ranked | None
+    agreement: Agreement
+    warnings: tuple[str, ...]
+
+
+def survey(
+    run: PathLike = ".",
+    matrix: str | Sequence[str] | None = None,
+    *,
+    every: int = 1,
+    **options: Unpack[Options],
+) -> SurveyResult:
+    """Fit and rank every Q, K and V, or those that `matrix` picks, at every `every`th checkpoint."""
+    check_count("--every", every)
+    patterns = (matrix,) if isinstance(matrix, str) else tuple(matrix or EVERY_QKV)
+    return survey_source(*open_source(run, Request(patterns=patterns, every=every), options))
+
+
+def survey_source(source: Source, settings: Settings) -> SurveyResult:
+    found, failed = subjects(source)
+    scans = [scan_subject(subject, settings) for subject in found]
+    unfitted = [Unfitted(target.label, target.key, error.message) for target, error in failed]
+    unfitted += [
+        Unfitted(scan.matrix.name, scan.matrix.key, f"no fit: {scan[-1].no_fit}.")
+        for scan in scans
+        if not any(row.fit for row in scan)
+    ]
+    scored = [(score([row.fit for row in s]), s) for s in scans if any(row.fit for row in s)]
+    scored.sort(key=lambda pair: pair[0].order)
+    ranked = tuple(
+        Ranked(rank, scan.matrix.name, own.heavy_share, own.unsteadiness, scan)
+        for rank, (own, scan) in enumerate(scored, 1)
+    )
+    has_encoder = any((target.name or "").startswith("en.") for target in source.targets)
+    default = next((r for r in ranked if r.name == DEFAULTS[not has_encoder]), None)
+
+    verdicts = [entry.scan.verdict for entry in ranked]
+    counts = Counter(verdict.status for verdict in verdicts)
+    stops = sorted(v.position for v in verdicts if v.should_stop and v.position is not None)
+    span = (stops[0], stops[len(stops) // 2], stops[-1]) if stops else (None, None, None)
+    agreement = Agreement(*(counts[status] for status in Status), *span)  # type: ignore[call-arg]
+    return SurveyResult(
+        scans[0].run, scans[0].unit, settings, ranked, tuple(unfitted), default, agreement, _warnings(scans)
+    )
+
+
+def _warnings(scans: list[ScanResult]) -> tuple[str, ...]:
+    """Each once, with the matrices that it concerns unless that is all of them."""
+    concerned: dict[str, list[str]] = {}
+    for scan in scans:
+        for warning in scan.warnings:
+            concerned.setdefault(warning, []).append(scan.matrix.name)
+    return tuple(
+        warning if len(names) == len(scans) else f"{', '.join(names)}: {warning}"
+        for warning, names in concerned.items()
+    )

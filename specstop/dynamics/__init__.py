@@ -1,0 +1,1 @@
+"""One trajectory: phases, stop rules, the ranking of matrices and backtests."""

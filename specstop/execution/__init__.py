@@ -1,0 +1,1 @@
+"""Where tasks run: threads on this machine, or a Dask cluster."""

@@ -1,0 +1,61 @@
+"""The executor for a Dask cluster."""
+
+import re
+import time
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from specstop.errors import ClusterError, SpecstopError, import_extra
+from specstop.execution.executors import Result, Task
+
+CONNECT_SECONDS = 4
+NO_WORKER_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Cluster:
+    address: str
+
+    def map(
+        self, work: Callable[[Task], Result], tasks: Sequence[Task], task_bytes: int
+    ) -> Generator[Result, None, None]:
+        distributed = import_extra("distributed", "cluster", "--scheduler")
+        shown = re.sub(r"[^/@]*@", "", self.address)
+        try:
+            client = distributed.Client(self.address, timeout=CONNECT_SECONDS, set_as_default=False)
+        except Exception:  # also for an address that Dask cannot parse
+            raise ClusterError(
+                f"no Dask scheduler answers at {shown}.",
+                "start one with `dask scheduler` and give its address, as in tcp://HOST:8786.",
+            ) from None
+        with closing(client):
+            try:
+                # The scheduler gives the tasks of a worker that dies to the others.
+                yield from _gather(distributed, client, client.map(work, tasks, pure=False))
+            except SpecstopError:
+                raise
+            except Exception as error:
+                raise ClusterError(
+                    f"the cluster at {shown} failed: {type(error).__name__}: {error}",
+                    "each worker needs this version of specstop, access to the run, and "
+                    f"{task_bytes / 2**20:,.0f} MB of memory for each thread.",
+                ) from None
+
+
+def _gather(distributed: Any, client: Any, futures: list[Any]) -> Generator[Any, None, None]:
+    finished = distributed.as_completed(futures, loop=client.loop)
+    staffed_at = time.monotonic()
+    while not finished.is_empty():
+        if finished.has_ready():
+            yield next(finished).result()
+            continue
+        time.sleep(0.05)
+        if client.nthreads():
+            staffed_at = time.monotonic()
+        elif time.monotonic() - staffed_at > NO_WORKER_SECONDS:
+            raise ClusterError(
+                f"the Dask scheduler has had no worker for {NO_WORKER_SECONDS} seconds.",
+                "start some with `dask worker ADDRESS`.",
+            )

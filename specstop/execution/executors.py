@@ -1,0 +1,36 @@
+"""The executor interface, and the executor for this machine."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
+from typing import Protocol, TypeVar
+
+from threadpoolctl import threadpool_limits
+
+from specstop.execution.resources import worker_count
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+
+class Executor(Protocol):
+    def map(
+        self, work: Callable[[Task], Result], tasks: Sequence[Task], task_bytes: int
+    ) -> Generator[Result, None, None]:
+        """Results in any order. Closing the generator abandons the tasks that are left."""
+
+
+@dataclass(frozen=True)
+class Threads:
+    """LAPACK releases the GIL, so threads use every core with nothing to spawn or copy."""
+
+    jobs: int | None = None
+
+    def map(
+        self, work: Callable[[Task], Result], tasks: Sequence[Task], task_bytes: int
+    ) -> Generator[Result, None, None]:
+        workers = min(len(tasks), self.jobs or worker_count(task_bytes))
+        # One BLAS thread a solve: no oversubscription, and the same bits for any worker count.
+        # Unlike those of concurrent.futures, this pool's threads do not delay an exit on Ctrl-C.
+        with threadpool_limits(1, "blas"), ThreadPool(max(1, workers)) as pool:
+            yield from pool.imap_unordered(work, tasks)

@@ -1,0 +1,1 @@
+"""Verdicts while a job trains: watch, Monitor and the trainer callbacks."""
