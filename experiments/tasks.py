@@ -99,6 +99,8 @@ def endless(examples: Sequence[Example], size: int, seed: int) -> Iterator[Batch
     pool = 8 * size
     while True:
         order = rng.sample(examples, len(examples) // size * size)
-        batches = [b for i in range(0, len(order), pool) for b in by_length(order[i : i + pool], size)]
+        batches = [
+            b for i in range(0, len(order), pool) for b in by_length(order[i : i + pool], size)
+        ]
         rng.shuffle(batches)
         yield from batches

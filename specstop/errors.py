@@ -48,6 +48,10 @@ class ClusterError(SpecstopError):
     """The Dask cluster cannot do the work."""
 
 
+class WatchTimeoutError(SpecstopError):
+    """`watch` saw no stop in the time that it was given."""
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

@@ -19,7 +19,11 @@ def check_number(flag: str, value: object, above: float = 0, below: float = math
 
 
 def check_count(flag: str, value: object, least: int = 1, most: float = math.inf) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+    ):
         limits = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
         raise OptionError(f"{flag} is {value!r}.", f"give a whole number {limits}.")
 

@@ -66,10 +66,14 @@ def backtest(
         if (location := locate(metrics) if metrics else metrics_file(source, subject)) is None:
             raise no_metrics(source)
         measured = load_metrics(location, metric, subject)
-        results.append(replace(try_rules(subject, measured, settings, patience), run=str(source.location)))
+        results.append(
+            replace(try_rules(subject, measured, settings, patience), run=str(source.location))
+        )
         notes = [*subject.warnings, *(f"Skipped {s.path}: {s.reason}." for s in subject.skipped)]
         if missing := measured.measured.count(False):
-            notes.append(f"{missing} checkpoints have no {measured.name}; the nearest values stand in.")
+            notes.append(
+                f"{missing} checkpoints have no {measured.name}; the nearest values stand in."
+            )
         warnings += [f"{source.location}: {note}" for note in notes]
     summary = summarise([result.trials for result in results])
     return BacktestResult(settings, patience, tuple(results), tuple(summary), tuple(warnings))

@@ -29,7 +29,10 @@ def matrices(
     location = locate(path)
     if is_log(location):
         source = Source(path, Request(patterns=("*", "*:all")), read, work)
-        firsts = (next((r.matrix for r in group if r.matrix), None) for _, group in source.grouped())
+        source.refresh()
+        firsts = (
+            next((r.matrix for r in group if r.matrix), None) for _, group in source.grouped()
+        )
         return [Listed(**vars(info)) for info in firsts if info]
     run = find_run(location, read)
     errors: list[SpecstopError] = []

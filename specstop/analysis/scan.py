@@ -38,7 +38,9 @@ def scan(
     return results if is_pattern(matrix) else results[0]
 
 
-def with_failures(found: list[Subject], failed: list[tuple[Target, SpecstopError]]) -> list[Subject]:
+def with_failures(
+    found: list[Subject], failed: list[tuple[Target, SpecstopError]]
+) -> list[Subject]:
     notes = tuple(f"{target.label} is left out: {error.message}" for target, error in failed)
     return [replace(subject, warnings=subject.warnings + notes) for subject in found]
 
@@ -71,7 +73,9 @@ def scan_row(
 def scan_result(
     subject: Subject, trajectory: Trajectory, decision: Decision, settings: Settings
 ) -> ScanResult:
-    points, chosen, window = trajectory.points, decision.outcome.chosen, decision.phases.window
+    """The scan as it stood at a decision, which may have seen only part of the trajectory."""
+    points = trajectory.points[: decision.seen]
+    chosen, window = decision.outcome.chosen, decision.phases.window
     rows = tuple(scan_row(subject, trajectory, decision, settings, i) for i in range(len(points)))
     stretches = [list(group) for _, group in groupby(rows, key=lambda row: row.phase)]
     peak = None
@@ -87,7 +91,7 @@ def scan_result(
         replace(settings, x_min=decision.x_min),
         rows,
         subject.skipped,
-        subject.warnings + _deletions(subject, trajectory, decision, settings),
+        subject.warnings + _deletion(subject, trajectory, decision, settings),
         phases=tuple(Phase(s[0].phase or "", s[0].position, s[-1].position) for s in stretches),
         peak=peak,
         window=(points[window[0]].position, points[window[-1]].position) if has_window else None,
@@ -96,35 +100,24 @@ def scan_result(
     )
 
 
-def best_left(
-    subject: Subject, trajectory: Trajectory, decision: Decision, settings: Settings
-) -> int | None:
-    """Where the recommended checkpoint is gone: the best on disk, from the window on if any is."""
-    chosen = decision.outcome.chosen
-    left = _still_there(subject)
-    if chosen is None or chosen in left or not left:
-        return None
-    start = min((chosen, *decision.phases.window)) if settings.rule == "window" else 0
-    late = [index for index in left if index >= start] or left[-1:]
-    best = largest_indicator(trajectory, late, decision.x_min, settings)
-    return late[0] if best is None else best
-
-
-def _still_there(subject: Subject) -> list[int]:
-    # Of the readings of a file that is written over, such as last.ckpt, only the latest exists.
-    latest = {reading.path: index for index, (_, reading) in enumerate(subject.placed)}
-    return [i for path, i in latest.items() if subject.on_disk is None or path in subject.on_disk]
-
-
-def _deletions(
+def _deletion(
     subject: Subject, trajectory: Trajectory, decision: Decision, settings: Settings
 ) -> tuple[str, ...]:
+    """Where the checkpoint of a stop is gone, name the best that is left."""
     chosen = decision.outcome.chosen
-    if chosen is None or decision.outcome.status is not Status.STOP or chosen in _still_there(subject):
+    if chosen is None or decision.outcome.status is not Status.STOP:
         return ()
-    best = best_left(subject, trajectory, decision, settings)
-    instead = "None is left." if best is None else (
-        f"The best one left is {subject.placed[best][1].path} ({trajectory.label(best)})."
+    if (reading := subject.placed[chosen][1]) not in subject.deleted:
+        return ()
+    gone = f"The recommended checkpoint, {reading.path}, has been deleted or written over."
+    left = [index for index, (_, r) in enumerate(subject.placed) if r not in subject.deleted]
+    if not left:
+        return (gone,)
+    # The rule looks no earlier than its window, and an early milestone is no better for surviving.
+    start = decision.phases.window[0] if settings.rule == "window" else 0
+    late = [index for index in left if index >= start] or left[-1:]
+    best = largest_indicator(trajectory, late, decision.x_min, settings)
+    best = late[0] if best is None else best
+    return (
+        f"{gone} The best one left is {subject.placed[best][1].path} ({trajectory.label(best)}).",
     )
-    path = subject.placed[chosen][1].path
-    return (f"The recommended checkpoint, {path}, has been deleted or written over. {instead}",)

@@ -45,7 +45,9 @@ class Request:
 class Source:
     """Keeps every reading that it has made or found in a log. `refresh` brings it up to date."""
 
-    def __init__(self, path: PathLike, request: Request, read: ReadOptions, work: WorkOptions) -> None:
+    def __init__(
+        self, path: PathLike, request: Request, read: ReadOptions, work: WorkOptions
+    ) -> None:
         self.location, self.request, self._read, self._work = locate(path), request, read, work
         self.targets: list[Target] = []
         self.run: Run | None = None
@@ -55,19 +57,15 @@ class Source:
         self.is_log = is_log(self.location)
         if self.is_log and work.log and locate(work.log).identity() != self.location.identity():
             raise OptionError(f"{self.location} is a spectrum log already.", "leave out --log.")
-        if self.is_log:
-            self.log = read_log(self.location)
-            self._choose_from_log()
-        elif work.log:
+        if work.log and not self.is_log:
             self._writer = LogWriter(work.log)
-            self.log = self._writer.log
-        else:
-            self.log = Log()
+        self.log = self._writer.log if self._writer else Log()
 
     def refresh(self) -> list[Reading]:
         """Read what is new or rewritten. Returns the readings that this changed."""
         if self.is_log:
             self.log = read_log(self.location)
+            self._choose_from_log()
             return []
         self.run = find_run(self.location, self._read)
         candidates = self._wanted(self.run.candidates)
@@ -93,13 +91,13 @@ class Source:
         self.drop(abandoned(changed, gone + overwritten))
         return changed
 
+    def logged(self) -> list[Reading]:
+        """The standing readings of every matrix."""
+        return [line.reading for line in self._lines() if not line.dropped]
+
     def readings(self) -> list[Reading]:
         wanted = {target.identity for target in self.targets}
-        return [
-            line.reading
-            for line in self._lines()
-            if not line.dropped and line.reading.target.identity in wanted
-        ]
+        return [reading for reading in self.logged() if reading.target.identity in wanted]
 
     def grouped(self) -> list[tuple[Target, list[Reading]]]:
         grouped = defaultdict(list)
@@ -222,7 +220,9 @@ class Source:
         return [
             (c, missing)
             for c in candidates
-            if (missing := tuple(t for t in targets if (t.identity, c.path, c.version) not in known))
+            if (
+                missing := tuple(t for t in targets if (t.identity, c.path, c.version) not in known)
+            )
         ]
 
     def _execute(self, jobs: list[Job]) -> list[Reading]:
@@ -256,12 +256,16 @@ class Source:
 
     def _is_news(self, reading: Reading) -> bool:
         old = self.log.lines.get((self._signature, *reading.slot))
-        return not (reading.error and old and old.reading.error and old.reading.version == reading.version)
+        return not (
+            reading.error and old and old.reading.error and old.reading.version == reading.version
+        )
 
 
 def abandoned(fresh: list[Reading], older: list[Reading]) -> list[Reading]:
     """Those of `older` that a restart has replaced: a fresh, newer checkpoint is no later."""
-    good = [r for r in fresh if r.error is None and r.stamp and not any(map(r.same_spectrum, older))]
+    good = [
+        r for r in fresh if r.error is None and r.stamp and not any(map(r.same_spectrum, older))
+    ]
     return [
         old
         for old in older

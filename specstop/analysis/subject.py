@@ -1,7 +1,7 @@
 """One matrix over one run, fitted and ready for a rule, with what the user should know of it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import median
 from typing import Any
@@ -21,6 +21,24 @@ from specstop.spectral.spectrum import Floats
 from specstop.spectral.tail import TailFit, why_no_fit
 
 
+class Fits:
+    """Makes trajectories, and fits each reading once however often a live run asks."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._points: dict[Reading, Point] = {}
+
+    def trajectory(self, unit: str, placed: list[tuple[Place, Reading]]) -> Trajectory:
+        self._points = {reading: self._point(place, reading) for place, reading in placed}
+        return Trajectory(unit, tuple(self._points.values()))
+
+    def _point(self, place: Place, reading: Reading) -> Point:
+        if known := self._points.get(reading):
+            return replace(known, position=place.position, time=place.time)
+        assert reading.eigenvalues is not None
+        return Point.fitted(place.position, place.time, reading.eigenvalues, self._settings)
+
+
 @dataclass(frozen=True)
 class Subject:
     run: str
@@ -29,19 +47,17 @@ class Subject:
     placed: list[tuple[Place, Reading]]
     skipped: tuple[Skipped, ...]
     warnings: tuple[str, ...]
-    on_disk: frozenset[str] | None = None  # the checkpoints that exist, where that is known
+    deleted: frozenset[Reading] = frozenset()  # their files are gone or were written over
 
     def spectra(self) -> list[Floats]:
         return [r.eigenvalues for _, r in self.placed if r.eigenvalues is not None]
 
     def trajectory(self, settings: Settings) -> Trajectory:
-        points = (
-            Point.fitted(place.position, place.time, spectrum, settings)
-            for (place, _), spectrum in zip(self.placed, self.spectra(), strict=True)
-        )
-        return Trajectory(self.unit, tuple(points))
+        return Fits(settings).trajectory(self.unit, self.placed)
 
-    def row(self, index: int, fit: TailFit | None, x_min: float | None, min_tail: int) -> Checkpoint:
+    def row(
+        self, index: int, fit: TailFit | None, x_min: float | None, min_tail: int
+    ) -> Checkpoint:
         place, reading = self.placed[index]
         spectrum = reading.eigenvalues
         assert spectrum is not None
@@ -51,14 +67,19 @@ class Subject:
 
 
 def request_for(matrix: str | None, at: int | None = None) -> Request:
-    return Request(patterns=(matrix,), at=at) if matrix and is_pattern(matrix) else Request(matrix, at=at)
+    return (
+        Request(patterns=(matrix,), at=at)
+        if matrix and is_pattern(matrix)
+        else Request(matrix, at=at)
+    )
 
 
-def open_source(path: PathLike, request: Request, options: Mapping[str, Any]) -> tuple[Source, Settings]:
+def open_source(
+    path: PathLike, request: Request, options: Mapping[str, Any]
+) -> tuple[Source, Settings]:
     settings, read, work = split(options)
     source = Source(path, request, read, work)
-    if not source.is_log:
-        source.refresh()
+    source.refresh()
     return source, settings
 
 
@@ -83,7 +104,8 @@ def subject(source: Source, series: Series) -> Subject:
     first = series.placed[0][1]
     assert first.matrix
     run = source.run
-    on_disk = frozenset(candidate.path for candidate in run.candidates) if run else None
+    on_disk = {(c.path, c.version) for c in run.candidates} if run else None
+    deleted = [r for _, r in series.placed if on_disk and (r.path, r.version) not in on_disk]
     warnings = [*source.log.warnings, *series.warnings, *first.notes]
     if first.matrix.assumed:
         warnings.append(f"Assumed for {first.matrix.key}: {first.matrix.assumed}.")
@@ -96,7 +118,7 @@ def subject(source: Source, series: Series) -> Subject:
         series.placed,
         tuple(Skipped(path, error.message.rstrip(".")) for path, error in failures),
         tuple(warnings),
-        on_disk,
+        frozenset(deleted),
     )
 
 

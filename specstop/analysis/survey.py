@@ -96,7 +96,14 @@ def survey_source(source: Source, settings: Settings) -> SurveyResult:
     span = (stops[0], stops[len(stops) // 2], stops[-1]) if stops else (None, None, None)
     agreement = Agreement(*(counts[status] for status in Status), *span)  # type: ignore[call-arg]
     return SurveyResult(
-        scans[0].run, scans[0].unit, settings, ranked, tuple(unfitted), default, agreement, _warnings(scans)
+        scans[0].run,
+        scans[0].unit,
+        settings,
+        ranked,
+        tuple(unfitted),
+        default,
+        agreement,
+        _warnings(scans),
     )
 
 

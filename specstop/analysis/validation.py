@@ -102,7 +102,9 @@ def with_validation(
             return result
         return replace(result, warnings=(*result.warnings, f"Metrics left out: {error.message}"))
     chosen = result.verdict.position
-    index = next((i for i, row in enumerate(result) if chosen is not None and row.position == chosen), None)
+    index = next(
+        (i for i, row in enumerate(result) if chosen is not None and row.position == chosen), None
+    )
     value = regret = None
     if index is not None and metrics.covered[index]:
         value = float(metrics.curve.values[index])

@@ -20,7 +20,9 @@ NOT_WEIGHTS = re.compile(
     re.IGNORECASE,
 )
 MODEL_FILE = re.compile(r"(pytorch_|adapter_)?model(_fsdp)?|.*model_states|\.metadata")
-CHECKPOINT_FOLDER = re.compile(r"(check_?point|ckpt|chkpt|snapshot|save|model|state)?[-_]?\d+", re.I)
+CHECKPOINT_FOLDER = re.compile(
+    r"(check_?point|ckpt|chkpt|snapshot|save|model|state)?[-_]?\d+", re.I
+)
 RANK = re.compile(r"(?:mp_rank|tp_rank|consolidated|(?<![a-z])tp|-model)[._]?(\d+)")
 NOT_SEARCHED = ("site-packages", "node_modules", "__pycache__")
 BEST = re.compile("best", re.IGNORECASE)
@@ -80,7 +82,9 @@ def find_run(location: Location, options: ReadOptions) -> Run:
             "or pick files with --glob.",
         )
     if len(runs) > 1:
-        listing = "".join(f"\n  {run.folder} ({len(run.candidates)} checkpoints)" for run in runs[:20])
+        listing = "".join(
+            f"\n  {run.folder} ({len(run.candidates)} checkpoints)" for run in runs[:20]
+        )
         raise RunError(f"{location} holds {len(runs)} runs:{listing}", "give the path of one.")
     return runs[0]
 
@@ -240,7 +244,9 @@ class _Search:
         home = trail[-1] if weights is entry else weights.location.parent
         own = [weights]
         if entry.is_dir or weights.name.endswith(SHARD_INDEX) or SHARD.search(weights.name):
-            own = [e for e in self._list(home) if entry.is_dir or stem(e.name) == stem(weights.name)]
+            own = [
+                e for e in self._list(home) if entry.is_dir or stem(e.name) == stem(weights.name)
+            ]
         # The state of a trainer describes one checkpoint; a config describes all beneath it.
         near = [home, entry.location] if entry.is_dir else [home]
         side_files = [
@@ -286,7 +292,9 @@ class _Search:
         long = [group for group in series.values() if len(group) > 1]
         if len(long) > 1 and not self.options.position_regex:
             globs = [re.sub(r"\d.*", "*", group[0].path) for group in long]
-            listing = "".join(f"\n  {g[0].path} … {g[-1].path} ({len(g)} checkpoints)" for g in long)
+            listing = "".join(
+                f"\n  {g[0].path} … {g[-1].path} ({len(g)} checkpoints)" for g in long
+            )
             raise RunError(
                 f"{folder} holds {len(long)} series of checkpoints, which may be runs:{listing}",
                 f"pick one with --glob, as in --glob '{globs[0]}', or take all with --glob '*'.",
@@ -327,7 +335,9 @@ def _name(candidate: Candidate) -> str:
 def _by_varying_number(members: list[Candidate]) -> list[Candidate]:
     """In names such as net_12_d512.pt, the position is the one bare number that varies."""
     numbers = [bare_numbers(_name(m)) for m in members]
-    last_is_taken = all(n and m.stamp.number == n[-1] for m, n in zip(members, numbers, strict=True))
+    last_is_taken = all(
+        n and m.stamp.number == n[-1] for m, n in zip(members, numbers, strict=True)
+    )
     if not last_is_taken or len({len(row) for row in numbers}) != 1:
         return members
     varying = [column for column in zip(*numbers, strict=True) if len(set(column)) > 1]

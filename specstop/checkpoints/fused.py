@@ -53,7 +53,9 @@ class Fused:
         layout = self.options.layout or known.get("layout") or usual["layout"]
         if usual.get("sure"):
             known = {}
-            layout = usual["layout"] if usual["layout"] == "latent" else self.options.layout or "stacked"
+            layout = (
+                usual["layout"] if usual["layout"] == "latent" else self.options.layout or "stacked"
+            )
         axis = self._axis(usual)
         widths = self._latent_widths() if layout == "latent" else self._widths(axis)
         if self.options.layout:

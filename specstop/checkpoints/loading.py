@@ -57,7 +57,9 @@ def _load(candidate: Candidate, options: ReadOptions, files: Files) -> Model:
             f"holds one tensor-parallel shard of each matrix, out of {ranks:.0f}.", CONSOLIDATE
         )
     state = _side_file(candidate, "trainer_state.json")
-    numbers = contents.numbers | nesting.numbers({k: state.get(k) for k in ("epoch", "global_step")})
+    numbers = contents.numbers | nesting.numbers(
+        {k: state.get(k) for k in ("epoch", "global_step")}
+    )
     given = read_config(options.config) if options.config else {}
     adapter = given if "peft_type" in given else _side_file(candidate, "adapter_config.json")
     config = given if given and given is not adapter else _side_file(candidate, "config.json")

@@ -46,10 +46,10 @@ class Log:
 
 
 def is_log(location: Location) -> bool:
-    if not location.is_file():
-        return False
     if location.name.lower().endswith((".jsonl", ".ndjson")):
         return True
+    if not location.is_file():
+        return False
     try:
         with location.open() as file:
             return FORMAT.encode() in file.read(40)

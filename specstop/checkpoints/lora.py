@@ -37,7 +37,9 @@ def check_variant(config: Mapping[str, Any]) -> None:
     if kind != "LORA" or init not in PLAIN_INITS or variant:
         what = variant or (kind if kind != "LORA" else f"init_lora_weights={init}")
         what = "DoRA (use_dora)" if what == "use_dora" else what
-        raise MatrixError(f"is an adapter of a variant that specstop cannot merge: {what}.", MERGE_FIRST)
+        raise MatrixError(
+            f"is an adapter of a variant that specstop cannot merge: {what}.", MERGE_FIRST
+        )
 
 
 def merge(

@@ -113,7 +113,11 @@ def _from_csv(source: str, text: str) -> Table:
     rows: list[Row] = []
     unreadable: dict[str, str] = {}
     for number, cells in enumerate(_cells(lines[1 - negated :], separator), 2 - negated):
-        if not any(re.fullmatch(r"'?[\d\s.,']*\d[\s]*", c) for n, c in zip(names, cells, strict=False) if n in ("epoch", "step")):
+        if not any(
+            re.fullmatch(r"'?[\d\s.,']*\d[\s]*", c)
+            for n, c in zip(names, cells, strict=False)
+            if n in ("epoch", "step")
+        ):
             continue  # an empty row, a repeated header, a note or a total
         if any(cell.strip() for cell in cells[len(names) :]):
             raise ValueError(f"line {number} has more cells than the header (decimal commas?)")
@@ -131,7 +135,9 @@ def _from_csv(source: str, text: str) -> Table:
 
 
 def _cells(lines: list[str], separator: str) -> Any:
-    return csv.reader((line.strip(" ") for line in lines), delimiter=separator, skipinitialspace=True)
+    return csv.reader(
+        (line.strip(" ") for line in lines), delimiter=separator, skipinitialspace=True
+    )
 
 
 def _number(cell: str, whole: bool) -> float:

@@ -87,5 +87,7 @@ class Model:
             if cut is None:
                 return tensor.read_all()
             rows, columns = map(range, tensor.shape)
-            blocks = [tensor.read(rows, s) if cut.axis else tensor.read(s, columns) for s in cut.ranges]
+            blocks = [
+                tensor.read(rows, s) if cut.axis else tensor.read(s, columns) for s in cut.ranges
+            ]
             return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis=cut.axis)

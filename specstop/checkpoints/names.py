@@ -123,7 +123,8 @@ def projections(keys: tuple[str, ...], stack: str | None = None) -> dict[str, Pr
         tower, number, rest = places[owner]
         beside = siblings[tower, number] > 1
         return any(
-            re.search(KEYS["cross"], part) or (beside and re.search(KEYS["cross_beside_self"], part))
+            re.search(KEYS["cross"], part)
+            or (beside and re.search(KEYS["cross_beside_self"], part))
             for part in rest
         )
 

@@ -78,7 +78,9 @@ def assemble(readings: Iterable[Reading]) -> Series:
         warnings.append(f"Left out, as it has no {unit}: {names}.")
     for position, (first, *others) in at.items():
         if others:
-            raise _clash(first[1], others[0][1], f"{unit} {position}" if position is not None else "")
+            raise _clash(
+                first[1], others[0][1], f"{unit} {position}" if position is not None else ""
+            )
     placed = sorted((here[0] for here in at.values()), key=lambda pair: pair[0].time)
     _check_shapes([reading for _, reading in placed])
     if guessed and len(placed) > 1:

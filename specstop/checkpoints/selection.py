@@ -150,5 +150,7 @@ def _unknown(request: str, offered: Sequence[Target]) -> SpecstopError:
 
 
 def _listing(lines: list[str]) -> str:
-    more = [f"and {len(lines) - LISTED} more: see `specstop matrices --all`"] * (len(lines) > LISTED)
+    more = [f"and {len(lines) - LISTED} more: see `specstop matrices --all`"] * (
+        len(lines) > LISTED
+    )
     return "\n".join(f"  {line}" for line in lines[:LISTED] + more)

@@ -131,7 +131,9 @@ class RemoteLocation(Location):
         try:
             system, path = fsspec.core.url_to_fs(self.path)
         except ImportError:
-            raise missing_extra(f"{self} needs the fsspec driver for its scheme", "remote") from None
+            raise missing_extra(
+                f"{self} needs the fsspec driver for its scheme", "remote"
+            ) from None
         except Exception as error:
             raise OSError(_without_secrets(str(error))) from None
         try:

@@ -48,14 +48,23 @@ def find_phases(points: Sequence[Point], settings: Settings) -> Phases:
     second = next((i for i in streaks(tailed) if alpha[i + 4] >= 0.9 * alpha[i]), None)
     if second is None:
         return Phases(n, x_min=fixed or PAPER_X_MIN)
-    settled = reshaped & (np.arange(n) >= second) & (recent < 0.15 * np.abs(total).mean(1)) & (recent < 0.3)
+    settled = (
+        reshaped
+        & (np.arange(n) >= second)
+        & (recent < 0.15 * np.abs(total).mean(1))
+        & (recent < 0.3)
+    )
     for i in range(max(streaks(settled)[0], second + 5) if streaks(settled) else n, n - STREAK + 1):
         median = float(np.median(x_min[second:i]))
         if (x_min[i : i + STREAK] > 1.25 * median).all():
             window = [kept[j] for j in range(back[i], i + STREAK) if settled[j]]
             found = [points[j].indicator(fixed or median, settings) for j in window]
             if any(f and f.value > 0 for f in found):
-                return Phases(n, kept[second], kept[i], kept[i + 4], True, fixed or median, tuple(window))
+                return Phases(
+                    n, kept[second], kept[i], kept[i + 4], True, fixed or median, tuple(window)
+                )
     window = [kept[j] for j in range(max(second, back[-1]), n) if reshaped[j]]
     median = float(np.median(x_min[second:]))
-    return Phases(n, kept[second], None, None, bool(streaks(reshaped)), fixed or median, tuple(window))
+    return Phases(
+        n, kept[second], None, None, bool(streaks(reshaped)), fixed or median, tuple(window)
+    )

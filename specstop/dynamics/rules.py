@@ -8,6 +8,8 @@ from specstop.dynamics.phases import MIN_CHECKPOINTS, Phases, find_phases
 from specstop.dynamics.trajectory import Trajectory
 from specstop.settings import PAPER_X_MIN, Settings
 
+PLATEAU_NOTE = "specstop detects a plateau, not overfitting."
+
 
 class Status(StrEnum):
     STOP = "stop"
@@ -33,6 +35,7 @@ class Decision:
     x_min: float  # of the rule's indicator
     peak: int | None  # the paper's, whatever the rule
     peak_x_min: float
+    seen: int  # how many checkpoints it rests on
 
     def phase(self, index: int) -> str:
         starts = (self.phases.second, self.phases.third)
@@ -48,11 +51,14 @@ def decide(run: Trajectory, settings: Settings, patience: int = 1) -> Decision:
     peak = largest_indicator(run, range(len(run.points)), peak_x_min, settings)
     if is_peak:
         outcome = _peak(run, _if_positive(run, peak, peak_x_min, settings), patience)
-        return Decision(outcome, phases, peak_x_min, peak, peak_x_min)
-    return Decision(_window(run, phases, settings), phases, phases.x_min, peak, peak_x_min)
+        return Decision(outcome, phases, peak_x_min, peak, peak_x_min, len(run.points))
+    outcome = _window(run, phases, settings)
+    return Decision(outcome, phases, phases.x_min, peak, peak_x_min, len(run.points))
 
 
-def replay(run: Trajectory, settings: Settings, patience: int, start: int = 0) -> Iterator[Decision]:
+def replay(
+    run: Trajectory, settings: Settings, patience: int, start: int = 0
+) -> Iterator[Decision]:
     """The decision after each checkpoint from `start` on, up to the first stop."""
     for count in range(start + 1, len(run.points) + 1):
         yield (decision := decide(run.until(count), settings, patience))
@@ -71,7 +77,9 @@ def largest_indicator(
     return next((index for index, value in values.items() if value > best - 1e-9), None)
 
 
-def _if_positive(run: Trajectory, index: int | None, x_min: float, settings: Settings) -> int | None:
+def _if_positive(
+    run: Trajectory, index: int | None, x_min: float, settings: Settings
+) -> int | None:
     indicator = None if index is None else run.points[index].indicator(x_min, settings)
     return index if indicator and indicator.value > 0 else None
 
@@ -82,10 +90,14 @@ def _peak(run: Trajectory, peak: int | None, patience: int) -> Outcome:
         return Outcome(Status.INCONCLUSIVE, "indicator_never_positive", reason)
     since = len(run.points) - 1 - peak
     if since < patience:
-        where = f"has stood for only {since} of {patience} checkpoints" if since else "is the latest"
+        where = (
+            f"has stood for only {since} of {patience} checkpoints" if since else "is the latest"
+        )
         reason = f"The indicator's peak {where}, so it may still rise."
         return Outcome(Status.CONTINUE, "peak_not_passed", reason, peak)
-    reason = f"The indicator peaked at {run.label(peak)}, and no later checkpoint exceeds it."
+    reason = (
+        f"The indicator peaked at {run.label(peak)}, and no later one exceeds it. {PLATEAU_NOTE}"
+    )
     return Outcome(Status.STOP, "peak_passed", reason, peak, peak + patience)
 
 
@@ -109,5 +121,7 @@ def _window(run: Trajectory, phases: Phases, settings: Settings) -> Outcome:
     if phases.third is None:
         reason = "The tail is heavy and the spectrum has not settled: Phase III has not begun."
         return Outcome(Status.CONTINUE, "not_saturated", reason, best)
-    reason = f"The spectrum has settled: Phase III began at {run.label(phases.third)}."
+    reason = (
+        f"The spectrum has settled: Phase III began at {run.label(phases.third)}. {PLATEAU_NOTE}"
+    )
     return Outcome(Status.STOP, "saturated", reason, best, phases.known_at)

@@ -29,7 +29,9 @@ def _groups(controller: str) -> Iterator[Path]:
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     for group in _groups("cpu"):
         quota = _words(group / "cpu.max") or [
             *_words(group / "cpu.cfs_quota_us"),

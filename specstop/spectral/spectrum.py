@@ -25,7 +25,9 @@ def as_matrix(weight: Any) -> Floats:
             raise TypeError("it is complex")
         matrix = np.asarray(weight, dtype=np.float64)
     except (TypeError, ValueError) as error:
-        raise MatrixError(f"the weight is not a real array: {error}.", "pass a 2-D array.") from None
+        raise MatrixError(
+            f"the weight is not a real array: {error}.", "pass a 2-D array."
+        ) from None
     if matrix.ndim != 2 or not matrix.size:
         raise MatrixError(f"the weight has shape {matrix.shape}.", "pass a 2-D array with values.")
     return matrix

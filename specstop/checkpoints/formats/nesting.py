@@ -160,7 +160,11 @@ def _number(value: Any) -> float | None:
         if type(raw) is Record and raw.args and type(raw.args[0]) is str:  # bytes, in protocol 2
             raw = raw.args[0].encode("latin1", "replace")
         kind = dtype.args[0] if type(dtype) is Record and dtype.args else None
-        code = {"i4": "<i", "i8": "<q", "f4": "<f", "f8": "<d"}.get(kind) if type(kind) is str else None
+        code = (
+            {"i4": "<i", "i8": "<q", "f4": "<f", "f8": "<d"}.get(kind)
+            if type(kind) is str
+            else None
+        )
         if code and type(raw) is bytes and len(raw) == struct.calcsize(code):
             value = struct.unpack(code, raw)[0]
     return value if type(value) in (int, float) and 0 <= value < 2**53 else None

@@ -41,7 +41,11 @@ def _header(text: bytes) -> Header:
     for key, entry in json.loads(text).items():
         if key == "__metadata__":
             continue
-        code, shape, (start, end) = entry["dtype"], sizes(entry["shape"]), sizes(entry["data_offsets"])
+        code, shape, (start, end) = (
+            entry["dtype"],
+            sizes(entry["shape"]),
+            sizes(entry["data_offsets"]),
+        )
         if code in DTYPES and end - start != math.prod(shape) * int(code[-2:]) // 8:
             raise ValueError(f"the size of {key!r} does not fit its shape")
         dtype = DTYPES.get(code) or KINDS.get(code[0], code[0].lower()) + code[1:].lower()

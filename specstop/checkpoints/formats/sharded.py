@@ -53,7 +53,9 @@ def read_shards(location: Location, files: Files, read: ReadFile) -> dict[str, T
         try:
             found = read(window).tensors
         except CheckpointError as error:
-            raise CheckpointError(f"has a shard, {name}, that {error.message}", error.hint) from None
+            raise CheckpointError(
+                f"has a shard, {name}, that {error.message}", error.hint
+            ) from None
         tensors.update({key: t for key, t in found.items() if homes.get(key, name) == name})
     return tensors
 

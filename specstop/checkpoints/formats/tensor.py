@@ -141,8 +141,12 @@ class Strided:
         target = out.T if flipped else out
         for line in range(0, lines, step):
             count = min(step, lines - line)
-            raw = self.data.read_at((first + line * outer) * item, ((count - 1) * outer + span) * item)
-            block: Any = np.ndarray((count, length), code, raw, strides=(outer * item, inner * item))
+            raw = self.data.read_at(
+                (first + line * outer) * item, ((count - 1) * outer + span) * item
+            )
+            block: Any = np.ndarray(
+                (count, length), code, raw, strides=(outer * item, inner * item)
+            )
             if self.dtype == "bfloat16":  # the upper half of a float32
                 block = (block.astype(np.uint32) << 16).view(np.float32)
             with np.errstate(invalid="ignore"):  # a signalling NaN is reported later, as any other

@@ -157,7 +157,10 @@ def _view(value: Any) -> View | None:
         return None
     name, args = value.name, value.args
     for _ in range(4):  # a parameter or a subclass wraps a plain tensor
-        if name.startswith("_rebuild_parameter") or name == "_rebuild_device_tensor_from_cpu_tensor":
+        if (
+            name.startswith("_rebuild_parameter")
+            or name == "_rebuild_device_tensor_from_cpu_tensor"
+        ):
             name, args = args[0].name, args[0].args
         elif name.startswith("_rebuild_from_type"):
             if args[1].name in ("DTensor", "ShardedTensor"):

@@ -1,0 +1,3 @@
+from specstop.cli.main import main
+
+main()

@@ -1,0 +1,75 @@
+"""The `specstop` command. No module of `cli` imports a numerical library until it runs."""
+
+import io
+import os
+import sys
+from typing import Any
+
+import click
+
+from specstop import __version__
+from specstop.cli.backtest import backtest
+from specstop.cli.calibrate import calibrate
+from specstop.cli.fit import fit
+from specstop.cli.matrices import matrices
+from specstop.cli.report import report
+from specstop.cli.scan import scan
+from specstop.cli.shared import tell
+from specstop.cli.survey import survey
+from specstop.cli.watch import watch
+from specstop.errors import SpecstopError
+
+ERROR, INTERRUPTED = 2, 130
+
+
+class Specstop(click.Group):
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return super().get_command(ctx, "calibrate-C" if cmd_name == "calibrate-c" else cmd_name)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except SpecstopError as error:
+            tell("error", error.message)
+            if error.hint:
+                tell("hint", error.hint)
+            ctx.exit(ERROR)
+        except MemoryError:
+            tell("error", "there is not enough memory for this matrix.")
+            tell("hint", "pass --jobs 1, or pick a smaller matrix with --matrix.")
+            ctx.exit(ERROR)
+        except KeyboardInterrupt:
+            click.echo("interrupted", err=True)
+            ctx.exit(INTERRUPTED)
+
+
+@click.group(
+    "specstop",
+    cls=Specstop,
+    commands=[scan, fit, calibrate, matrices, survey, report, watch, backtest],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 80},
+    epilog="\b\nExample:\n  specstop scan checkpoints/",
+)
+@click.version_option(__version__, prog_name="specstop")
+@click.pass_context
+def cli(ctx: click.Context) -> None:
+    """When to stop training a Transformer, from one attention matrix's eigenvalues."""
+    if os.environ.get("NO_COLOR"):
+        ctx.color = False
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # not every encoding has α
+            stream.reconfigure(errors="replace")
+    try:
+        cli(prog_name="specstop")
+    except SystemExit as ending:
+        if ending.code != INTERRUPTED:
+            raise
+        # A solve cannot be interrupted, and BLAS must not be unloaded from under it.
+        sys.stdout.flush()
+        os._exit(INTERRUPTED)

@@ -1,0 +1,49 @@
+from typing import Any
+
+import click
+
+import specstop
+from specstop.cli import shared
+
+
+@click.command(
+    short_help="Rank every attention matrix of a run.",
+    epilog=shared.example("survey checkpoints/", "survey checkpoints/ --matrix '*.v' --every 2"),
+)
+@click.argument("run", default=".")
+@shared.option(
+    "--matrix", "PATTERN", "Only these; may be repeated. [default: every Q, K and V]", multiple=True
+)
+@shared.option("--every", "N", "Take every Nth checkpoint.", type=int, default=1)
+@shared.rule_options
+@shared.format_options
+@shared.plot_option
+@shared.work_options
+def survey(run: str, matrix: tuple[str, ...], every: int, **options: Any) -> None:
+    """Fit every Q, K and V of RUN, and rank them by how heavy and steady their tails are."""
+    from specstop.render import documents, spreadsheet, terminal, wording
+
+    output = shared.Output(options)
+    with shared.progress_bar("Reading checkpoints") as progress:
+        result = specstop.survey(
+            run, matrix, every=every, progress=progress, **shared.given(options)
+        )
+    scans = [entry.scan for entry in result.matrices]
+    skips = [notice for notice in shared.notices(scans) if notice.startswith("Skipped")]
+    shared.warn([*skips, *result.warnings])
+    command = (
+        wording.command("scan", run, {"matrix": scans[0].matrix.name} | options) if scans else None
+    )
+    output.show(
+        lambda: terminal.survey(result, command),
+        lambda: documents.survey(result, command),
+        lambda: spreadsheet.survey(result),
+    )
+    if output.plot:
+        from specstop.render.figures.style import save
+        from specstop.render.figures.survey import survey_figure
+
+        save(
+            lambda: survey_figure(scans, result.default.name if result.default else None),
+            output.plot,
+        )
