@@ -85,7 +85,8 @@ def open_source(
 
 def subjects(source: Source) -> tuple[list[Subject], list[tuple[Target, SpecstopError]]]:
     """Each matrix that could be read, and each that could not. Raises if none could."""
-    found, failed = [], []
+    found: list[Subject] = []
+    failed: list[tuple[Target, SpecstopError]] = []
     for target, readings in source.grouped():
         try:
             found.append(subject(source, source.assemble(readings)))

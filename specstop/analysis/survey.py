@@ -66,7 +66,7 @@ def survey(
     every: int = 1,
     **options: Unpack[Options],
 ) -> SurveyResult:
-    """Fit and rank every Q, K and V, or those that `matrix` picks, at every `every`th checkpoint."""
+    """Fit and rank every Q, K and V, or those that `matrix` picks, thinned by `every`."""
     check_count("--every", every)
     patterns = (matrix,) if isinstance(matrix, str) else tuple(matrix or EVERY_QKV)
     return survey_source(*open_source(run, Request(patterns=patterns, every=every), options))
@@ -94,7 +94,7 @@ def survey_source(source: Source, settings: Settings) -> SurveyResult:
     counts = Counter(verdict.status for verdict in verdicts)
     stops = sorted(v.position for v in verdicts if v.should_stop and v.position is not None)
     span = (stops[0], stops[len(stops) // 2], stops[-1]) if stops else (None, None, None)
-    agreement = Agreement(*(counts[status] for status in Status), *span)  # type: ignore[call-arg]
+    agreement = Agreement(*(counts[status] for status in Status), *span)
     return SurveyResult(
         scans[0].run,
         scans[0].unit,

@@ -46,14 +46,14 @@ def load_metrics(location: Location, metric: str | None, subject: Subject) -> Me
     at, values = _aligned(table, name, subject)
     if not len(at):
         raise MetricsError(
-            f"{location} has no {subject.unit} column beside {name}, and the run counts {subject.unit}s.",
+            f"{location} gives no {subject.unit} for {name}, and the run counts {subject.unit}s.",
             f"add a column named {subject.unit}.",
         )
     positions = np.array([place.position or 0 for place, _ in subject.placed], dtype=np.float64)
     covered = (positions >= at[0]) & (positions <= at[-1])
     if not covered.any():
         raise MetricsError(
-            f"{location} covers {subject.unit}s {at[0]:g} to {at[-1]:g}, which no checkpoint is in.",
+            f"{location} covers {subject.unit}s {at[0]:g} to {at[-1]:g}, and no checkpoint.",
             "give --metrics the file of this run.",
         )
     higher = higher_is_better(name)

@@ -31,8 +31,8 @@ def config_size(config: dict[str, Any], *names: str) -> int | None:
     """A size from a config, under any of these names or their synonyms in layouts.toml."""
     inner = config.get("text_config")
     for scope in (config, inner if isinstance(inner, dict) else {}):
-        for name in (synonym for name in names for synonym in TABLE["config"].get(name, [name])):
-            if type(size := scope.get(name)) is int and size > 0:
+        for key in (synonym for name in names for synonym in TABLE["config"].get(name, [name])):
+            if type(size := scope.get(key)) is int and size > 0:
                 return size
     return None
 

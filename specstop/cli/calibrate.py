@@ -7,7 +7,7 @@ import specstop
 from specstop.cli import shared
 
 
-def _several(name: str, kind: click.ParamType, help: str) -> Callable[[shared.F], shared.F]:
+def _several(name: str, kind: Callable[..., Any], help: str) -> Callable[[shared.F], shared.F]:
     def parse(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> Any:
         return [kind(word, param, ctx) for text in texts for word in text.split(",")] or None
 

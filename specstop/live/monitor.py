@@ -111,7 +111,7 @@ class Monitor:
             model = live_model(self._module, self._read_options)
             return model.read(model.find(self._target))
 
-    def _observe(self, position: int, weights: Floats) -> Verdict:
+    def _observe(self, position: float, weights: Floats) -> Verdict:
         if isinstance(position, float) and position.is_integer():
             position = int(position)
         check_count("position", position, least=0)

@@ -8,7 +8,7 @@ from specstop.analysis.backtest import BacktestResult
 from specstop.analysis.matrices import Listed
 from specstop.analysis.results import Checkpoint, FitResult, ScanResult
 from specstop.analysis.survey import SurveyResult
-from specstop.dynamics.backtest import METHODS, MODES, Summary
+from specstop.dynamics.backtest import METHODS, MODES, Summary, Trial
 from specstop.dynamics.rules import PLATEAU_NOTE
 from specstop.render import wording
 from specstop.render.charts import charts
@@ -213,12 +213,7 @@ def backtest(result: BacktestResult) -> list[str]:
         lines += [shorten(run.run, WIDTH), *wrap(f"{run.matrix.name}; {best}{ending}"), modes]
         trials = {(trial.rule, trial.mode): trial for trial in run.trials}
         rows = [
-            [rule]
-            + [
-                cell
-                for t in (trials[rule, mode] for mode in MODES)
-                for cell in (t.status, t.position, percent(t.regret, 1), percent(t.saved))
-            ]
+            [rule, *(cell for mode in MODES for cell in _trial_cells(trials[rule, mode]))]
             for rule in METHODS
         ]
         lines += [*table(["rule", *["verdict", run.unit, "regret", "saved"] * 2], rows), ""]
@@ -229,6 +224,10 @@ def backtest(result: BacktestResult) -> list[str]:
         "The fractions need the run's length, and patience needs validation data."
     )
     return [*lines, *table(*summary_table(result.summary), left=2), "", *wrap(note)]
+
+
+def _trial_cells(trial: Trial) -> tuple[object, ...]:
+    return trial.status, trial.position, percent(trial.regret, 1), percent(trial.saved)
 
 
 def summary_table(summary: Sequence[Summary]) -> tuple[list[str], list[list[str]]]:

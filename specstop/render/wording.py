@@ -154,7 +154,7 @@ def ranking_table(result: SurveyResult) -> tuple[list[str], list[list[object]]]:
         figures = [
             percent(entry.heavy_share),
             number(entry.unsteadiness),
-            number(fit and fit.alpha),
+            number(fit.alpha if fit else None),
         ]
         rows.append([entry.rank, entry.name, verdict.status, verdict.position, *figures])
     return header, rows

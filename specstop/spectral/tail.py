@@ -39,7 +39,7 @@ class TailFit:
 
 def tail_logs(spectrum: Floats, x_min: float) -> Floats:
     """ln(x / x_min) over the tail of an ascending spectrum: exponential under a power law."""
-    return np.log(spectrum[np.searchsorted(spectrum, x_min) :]) - np.log(x_min)
+    return np.asarray(np.log(spectrum[np.searchsorted(spectrum, x_min) :]) - np.log(x_min))
 
 
 def ks_distance(logs: Floats) -> Floats:

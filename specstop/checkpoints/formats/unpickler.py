@@ -60,7 +60,7 @@ def _key(key: Any) -> Any:
 class _Inert(pickle._Unpickler):
     stack: list[Any]
     metastack: list[list[Any]]
-    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)  # type: ignore[misc]
+    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)
     pop_mark: Callable[[], list[Any]]
 
     def run(self, stream: io.BytesIO) -> Any:

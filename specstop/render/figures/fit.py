@@ -1,6 +1,7 @@
 """The figures of `fit`: one spectrum, and Algorithm 1 over a run."""
 
 from statistics import median
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -75,14 +76,15 @@ def _spectrum(panels: list[Axes], result: FitResult, row: Checkpoint) -> None:
     tail.plot(*noise, "-.", color=style.GREY, label="random matrix")
     start = min(fit.x_min / 2, float(np.median(values)))
     tail.set(xlim=(start, 1.3 * max(values[-1], noise[0][0])), ylim=(0.5 / n, 1.3))
-    tail.xaxis.set_minor_formatter("")
+    style.log_ticks(tail.xaxis, tail.get_xlim()[1] / start)
+    style.log_ticks(tail.yaxis, 2 * n)
     tail.legend(loc="lower left")
 
 
 def _tests(panels: list[Axes], result: FitResult) -> None:
     x = floats(row.position for row in result)
     fits = [row.fit for row in result]
-    against = {"exponential": fits, "log-normal": [fit and fit.lognormal for fit in fits]}
+    against: dict[str, list[Any]] = {"exponential": fits, "log-normal": [fit and fit.lognormal for fit in fits]}
     for (law, tests), colour, dashes in zip(
         against.items(), style.PALETTE, ("-", "--"), strict=False
     ):

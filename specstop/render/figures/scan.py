@@ -36,13 +36,13 @@ def scan_figure(result: ScanResult) -> Figure:
         axes.set_ylabel(f"{label} (free fit)")
 
     found = [row.indicator for row in result]
-    line(panels[2], x, floats(i and i.ks for i in found), style.BLUE, label=r"$\tilde d$")
-    line(panels[2], x, floats(i and i.threshold for i in found), style.RED, ls="--", label="$d^*$")
+    line(panels[2], x, floats(i.ks if i else None for i in found), style.BLUE, label=r"$\tilde d$")
+    line(panels[2], x, floats(i.threshold if i else None for i in found), style.RED, ls="--", label="$d^*$")
     panels[2].set_ylabel("KS distance")
     panels[2].set_title(rf"at $x_\min$ = {result.settings.x_min:.3g}", pad=2)
     panels[2].legend(ncols=2)
     panels[3].axhline(0, color=style.GREY, linewidth=0.6)
-    line(panels[3], x, floats(i and i.value for i in found), style.BLUE)
+    line(panels[3], x, floats(i.value if i else None for i in found), style.BLUE)
     panels[3].set_ylabel(r"$d^* - \tilde d$")
     if not any(found):
         style.remark(panels[3], "undefined: the tail is too short")
@@ -84,8 +84,8 @@ def _mark_choices(figure: Figure, panels: list[Axes], result: ScanResult) -> Non
     for position, label, colour, dashes in (
         (verdict.position, chosen, style.BLACK, "-"),
         (
-            peak and peak.position,
-            f"paper's peak at $x_\\min$ = {(peak and peak.x_min) or 0:.3g}",
+            peak.position if peak else None,
+            f"paper's peak at $x_\\min$ = {peak.x_min if peak else 0:.3g}",
             style.PURPLE,
             ":",
         ),

@@ -10,6 +10,7 @@ import matplotlib
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
 from specstop.checkpoints.storage import PathLike
@@ -67,7 +68,7 @@ def line(axes: Axes, x: Floats, y: Floats, color: str, **style: Any) -> None:
     """Points get markers while there are few, or where they have no neighbour to join."""
     known = np.pad(np.isfinite(y), 1)
     marked = known[1:-1] if len(x) <= 40 else known[1:-1] & ~known[:-2] & ~known[2:]
-    thin = {"linewidth": 0.7} if len(x) > 300 else {}
+    thin: dict[str, Any] = {"linewidth": 0.7} if len(x) > 300 else {}
     dots = {"marker": "o", "markevery": marked.tolist()} if marked.any() else {}
     axes.plot(x, y, color=color, **(thin | dots | style))
 
@@ -78,11 +79,15 @@ def log_y(axes: Axes, values: Floats) -> None:
     if not len(known) or (reach := known.max() / known.min()) < 4:
         return
     axes.set_yscale("log")
+    log_ticks(axes.yaxis, reach)
+
+
+def log_ticks(axis: Axis, reach: float) -> None:
+    """Several plain labels, however little of a decade the axis spans."""
     if reach < 1000:
-        steps = (1, 2, 3, 5) if reach < 20 else (1, 3)
-        axes.yaxis.set_major_locator(ticker.LogLocator(subs=steps))
-    axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
-    axes.yaxis.set_minor_formatter(ticker.NullFormatter())
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 3, 5) if reach < 20 else (1, 3)))
+    axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+    axis.set_minor_formatter(ticker.NullFormatter())
 
 
 def position_axis(axes: Axes, unit: str) -> None:

@@ -25,7 +25,8 @@ def survey_figure(scans: Sequence[ScanResult], default: str | None = None) -> Fi
     if not scans:
         style.remark(figure.subplots(), "no matrix has a fit")
         return figure
-    top, bottom = figure.subfigures(2, height_ratios=[map_height, 6.2])
+    halves = figure.add_gridspec(2, height_ratios=[map_height, 6.2])
+    top, bottom = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
     positions = sorted({row.position or 0 for scan in scans for row in scan})
     names = [scan.matrix.name for scan in scans]
     grids = {quantity: _grid(scans, positions, quantity) for quantity in ("alpha", "x_min")}

@@ -1,0 +1,30 @@
+"""Torch models for the tests. Worker processes import them too."""
+
+import torch
+from torch import nn
+
+from tests.support.planted import paper_run, with_spectrum
+
+SPECTRA = paper_run(range(1, 61), 64, pace=4)  # those of the `planted` fixture
+
+
+class Planted(nn.Module):
+    """A trainable model whose V follows the planted run, by its own count of batches."""
+
+    def __init__(self, batches_per_epoch=2):
+        super().__init__()
+        attention = nn.ModuleDict({"v_proj": nn.Linear(64, 64, dtype=torch.float64)})
+        layer = nn.ModuleDict({"self_attn": attention.requires_grad_(False)})
+        self.encoder = nn.ModuleDict({"layers": nn.ModuleList([layer])})
+        self.head = nn.Linear(2, 1)
+        self.batches_per_epoch = batches_per_epoch
+        self.register_buffer("batches", torch.zeros((), dtype=torch.int64))
+
+    def plant(self, epoch):
+        weight = self.encoder["layers"][0]["self_attn"]["v_proj"].weight
+        weight.data.copy_(torch.from_numpy(with_spectrum(SPECTRA[epoch])))
+
+    def forward(self, x):
+        self.batches += 1
+        self.plant(-(-int(self.batches) // self.batches_per_epoch))
+        return {"loss": self.head(x).square().mean()}
