@@ -1,0 +1,124 @@
+import json
+import shutil
+import signal
+import subprocess
+
+import pytest
+
+import specstop
+from specstop.errors import WatchTimeoutError
+from tests.support.models import SPECTRA
+from tests.support.planted import write_checkpoint, write_run
+from tests.support.processes import python
+
+# For each epoch that it is sent: half a file, a pause, the rest; only the last three are kept.
+WRITER = """
+import sys, time, pathlib
+source, run = map(pathlib.Path, sys.argv[1:])
+for line in sys.stdin:
+    run.mkdir(exist_ok=True)
+    name = f"epoch_{int(line)}.safetensors"
+    data = (source / name).read_bytes()
+    with open(run / name, "wb", buffering=0) as file:
+        file.write(data[: len(data) // 2])
+        time.sleep(0.04)
+        file.write(data[len(data) // 2 :])
+    (run / f"epoch_{int(line) - 3}.safetensors").unlink(missing_ok=True)
+"""
+
+
+def test_a_rotating_writer_is_followed_through_a_kill(planted, replayed, tmp_path):
+    run, (position, decided) = tmp_path / "run", replayed["window"]
+    words = ("-m", "specstop", "watch", run, "--interval", 0.01, "--timeout", 200, "--json")
+    words += ("--log", tmp_path / "log.jsonl")
+    with python("-c", WRITER, planted, run, stdin=subprocess.PIPE) as writer:
+
+        def follow(watcher, epochs, already=0):
+            for epoch in epochs:
+                if epoch > already:
+                    print(epoch, file=writer.stdin, flush=True)
+                event = json.loads(watcher.stdout.readline())
+                assert (event["position"], event["verdict"]["status"] == "stop") == (epoch, epoch == decided)
+            return event
+
+        with python(*words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as watcher:
+            assert "Waiting" in watcher.stderr.readline()
+            follow(watcher, range(1, 13))
+        with python(*words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as watcher:
+            last = follow(watcher, range(1, decided + 1), already=12)
+            assert watcher.wait(60) == 0
+    assert last["verdict"]["position"] == position < decided - 2
+    assert "has been deleted" in last["warnings"][-1]
+    assert (run / last["warnings"][-1].split("left is ")[1].split()[0]).exists()
+
+
+@pytest.mark.parametrize("rule", ["window", "peak"])
+def test_a_finished_run_is_replayed_one_line_a_checkpoint(rule, planted, replayed, command):
+    position, decided = replayed[rule]
+    lines = command("watch", planted, "--rule", rule).stdout.splitlines()
+    assert sum(line.startswith("epoch ") for line in lines) == decided
+    assert any(line.startswith(f"STOP at epoch {position}") for line in lines)
+    assert len(command("watch", planted, "--rule", rule, "--csv").stdout.splitlines()) == decided + 1
+
+
+def watch_with(run, steps, monkeypatch, **options):
+    """Do one of `steps` between each two polls; return the positions at each report."""
+    reports, steps = [], iter(steps)
+
+    def between_polls(seconds):
+        if (step := next(steps, None)) is None:
+            raise WatchTimeoutError("done")
+        step()
+
+    monkeypatch.setattr("specstop.live.watch.time.sleep", between_polls)
+    with pytest.raises(WatchTimeoutError):
+        specstop.watch(run, on_checkpoint=lambda r: reports.append([c.position for c in r]), **options)
+    return reports
+
+
+def test_a_restart_replaces_the_later_positions_for_good(tmp_path, monkeypatch):
+    run, log = write_run(tmp_path / "run", {t: SPECTRA[t] for t in range(1, 6)}), tmp_path / "log.jsonl"
+    steps = [
+        lambda: (run / "epoch_3.safetensors").write_bytes(b""),
+        lambda: write_checkpoint(run, 3, SPECTRA[9]),
+        lambda: write_checkpoint(run, 4, SPECTRA[10]),
+    ]
+    assert watch_with(run, steps, monkeypatch, log=log)[-2:] == [[1, 2, 3], [1, 2, 3, 4]]
+    assert (run / "epoch_5.safetensors").exists()
+    assert watch_with(run, [], monkeypatch, log=log)[-1] == [1, 2, 3, 4]
+
+
+def test_a_slow_save_is_waited_for_and_is_no_restart(tmp_path, monkeypatch):
+    run = write_run(tmp_path, {1: SPECTRA[1], 3: SPECTRA[3]})
+    (run / "epoch_2.safetensors").touch()
+    steps = [lambda: write_checkpoint(run, 2, SPECTRA[2])]
+    assert watch_with(run, steps, monkeypatch) == [[1], [1, 2], [1, 2, 3]]
+
+
+def test_a_broken_checkpoint_holds_nothing_up(tmp_path, monkeypatch):
+    run = write_run(tmp_path, {1: SPECTRA[1], 3: SPECTRA[3]})
+    (run / "epoch_2.safetensors").touch()
+    assert watch_with(run, [lambda: None], monkeypatch) == [[1], [1, 3]]
+
+
+def test_one_file_that_is_written_over_makes_a_history(tmp_path, monkeypatch):
+    import torch
+    from safetensors.torch import load_file
+
+    def save(step):
+        source = write_checkpoint(tmp_path / "elsewhere", step, SPECTRA[step])
+        torch.save({"model": load_file(source), "iter_num": step}, tmp_path / "run/ckpt.pt")
+
+    (tmp_path / "run").mkdir()
+    steps = [lambda n=n: save(n) for n in (10, 20, 30)]
+    assert watch_with(tmp_path / "run", steps, monkeypatch)[-1] == [10, 20, 30]
+
+
+def test_every_other_ending_is_not_zero(planted, tmp_path, command):
+    assert "no stop within" in command("watch", tmp_path, "--timeout", 0.05, status=1).stderr
+    shutil.copy(planted / "epoch_1.safetensors", tmp_path)
+    command("watch", tmp_path, "--matrix", "de.9.a.v", "--interval", 0.01, status=2)
+    with python("-m", "specstop", "watch", tmp_path, stdout=subprocess.PIPE) as watcher:
+        watcher.stdout.readline()
+        watcher.send_signal(signal.SIGINT)
+        assert watcher.wait(60) == 130
