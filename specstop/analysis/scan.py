@@ -96,7 +96,7 @@ def scan_result(
         peak=peak,
         window=(points[window[0]].position, points[window[-1]].position) if has_window else None,
         verdict=verdict_of(trajectory, decision, None if chosen is None else rows[chosen].path),
-        cautions=tuple(cautions(trajectory, decision, settings)),
+        cautions=tuple(cautions(trajectory, decision, settings).values()),
     )
 
 

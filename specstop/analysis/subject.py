@@ -34,7 +34,8 @@ class Fits:
 
     def _point(self, place: Place, reading: Reading) -> Point:
         if known := self._points.get(reading):
-            return replace(known, position=place.position, time=place.time)
+            same = (known.position, known.time) == (place.position, place.time)
+            return known if same else replace(known, position=place.position, time=place.time)
         assert reading.eigenvalues is not None
         return Point.fitted(place.position, place.time, reading.eigenvalues, self._settings)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
-from specstop.dynamics.phases import MIN_CHECKPOINTS, Phases, find_phases
+from specstop.dynamics.phases import MIN_CHECKPOINTS, SETTLED, Phases, find_phases
 from specstop.dynamics.trajectory import Trajectory
 from specstop.settings import PAPER_X_MIN, Settings
 
@@ -119,9 +119,27 @@ def _window(run: Trajectory, phases: Phases, settings: Settings) -> Outcome:
     best = largest_indicator(run, phases.window, phases.x_min, settings)
     best = _if_positive(run, best, phases.x_min, settings)
     if phases.third is None:
-        reason = "The tail is heavy and the spectrum has not settled: Phase III has not begun."
-        return Outcome(Status.CONTINUE, "not_saturated", reason, best)
-    reason = (
-        f"The spectrum has settled: Phase III began at {run.label(phases.third)}. {PLATEAU_NOTE}"
+        return Outcome(Status.CONTINUE, "not_saturated", _why_not_yet(phases), best)
+    if phases.x_min_rose:
+        reason = f"The tail stood still, and x_min has risen since {run.label(phases.third)}."
+    else:
+        reason = (
+            f"The spectrum's shape has settled since {run.label(phases.third)}: {_moved(phases)}."
+        )
+    return Outcome(Status.STOP, "saturated", f"{reason} {PLATEAU_NOTE}", best, phases.known_at)
+
+
+def _moved(phases: Phases) -> str:
+    if phases.movement is None:
+        return "it is back near where it began"
+    return (
+        f"lately it moved {phases.movement:.0%} as far as in all (settled is under {SETTLED:.0%})"
     )
-    return Outcome(Status.STOP, "saturated", reason, best, phases.known_at)
+
+
+def _why_not_yet(phases: Phases) -> str:
+    if phases.holding:
+        return "The tail is a stable power law and x_min has not risen: this is still Phase II."
+    if phases.movement is not None and phases.movement < SETTLED:
+        return f"The spectrum's shape has not been settled for long enough: {_moved(phases)}."
+    return f"The spectrum's shape has not settled: {_moved(phases)}."

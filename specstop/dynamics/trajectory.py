@@ -1,9 +1,11 @@
 """Positions and their eigenvalues: what every source becomes, and all that a rule may see."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from specstop.settings import Settings
 from specstop.spectral.indicator import Indicator, indicator
+from specstop.spectral.profile import Profile, profile
 from specstop.spectral.spectrum import Floats
 from specstop.spectral.tail import TailFit, fit_tail
 
@@ -25,12 +27,17 @@ class Point:
         fit = fit_tail(eigenvalues, None, settings.min_tail, settings.p_threshold)
         return cls(position, time, eigenvalues, fit)
 
+    @cached_property
+    def profile(self) -> Profile | None:
+        return profile(self.eigenvalues)
+
     def indicator(self, x_min: float, settings: Settings) -> Indicator | None:
-        """Remembered, since a live run asks again after every new checkpoint."""
-        key = (x_min, settings.C, settings.min_tail)
-        if key not in self._indicators:
-            self._indicators[key] = indicator(self.eigenvalues, *key)
-        return self._indicators[key]
+        """A live run asks again after every new checkpoint, so the latest two are remembered."""
+        key, known = (x_min, settings.C, settings.min_tail), self._indicators
+        known[key] = known.pop(key) if key in known else indicator(self.eigenvalues, *key)
+        if len(known) > 2:
+            del known[next(iter(known))]
+        return known[key]
 
 
 @dataclass(frozen=True)

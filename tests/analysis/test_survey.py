@@ -30,7 +30,9 @@ def run(tmp_path_factory):
 def test_the_ranking_opens_each_checkpoint_once(run, monkeypatch):
     opened, original = [], worker.open_model
     for module in (source, worker):
-        monkeypatch.setattr(module, "open_model", lambda c, o: opened.append(c.path) or original(c, o))
+        monkeypatch.setattr(
+            module, "open_model", lambda c, o: opened.append(c.path) or original(c, o)
+        )
     result = specstop.survey(run)
     assert len(opened) == len(set(opened)) == 8
     assert [entry.name for entry in result.matrices] == ["en.0.s.a.k", "en.0.s.a.q", "en.0.s.a.v"]
@@ -52,10 +54,14 @@ def test_a_survey_writes_and_reads_logs_and_thins_alike(run, tmp_path):
 
 
 def test_patterns_and_the_winners_command(run, command):
-    found = json.loads(command("survey", run, "--matrix", "*.q", "--matrix", "EN.0.*.O", "--json").stdout)
+    found = json.loads(
+        command("survey", run, "--matrix", "*.q", "--matrix", "EN.0.*.O", "--json").stdout
+    )
     assert [entry["name"] for entry in found["matrices"]] == ["en.0.s.a.q", "en.0.s.a.o"]
     words = command("survey", run, "--min-tail", 12).stdout.splitlines()[-1].split()
     winner = json.loads(command(*words[1:], "--json").stdout)
     assert (winner["matrix"]["name"], winner["settings"]["min_tail"]) == ("en.0.s.a.k", 12)
     lines = command("scan", run, "--matrix", "*layers.0.*_proj.weight").stdout.splitlines()
-    assert [line.split()[:2] for line in lines[-4:]] == [[f"en.0.s.a.{p}", "inconclusive"] for p in "qkvo"]
+    assert [line.split()[:2] for line in lines[-4:]] == [
+        [f"en.0.s.a.{p}", "inconclusive"] for p in "qkvo"
+    ]

@@ -26,7 +26,12 @@ SEQ2SEQ = {
 LATENT = {
     **{"kv_lora_rank": 24, "q_lora_rank": 16, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4},
     **{"v_head_dim": 10, "num_key_value_heads": 4, "first_k_dense_replace": 0, "n_group": 1},
-    **{"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8, "topk_group": 1},
+    **{
+        "n_routed_experts": 2,
+        "num_experts_per_tok": 1,
+        "moe_intermediate_size": 8,
+        "topk_group": 1,
+    },
 }
 MODELS = {
     "bert": ("en", {"intermediate_size": 8}),

@@ -89,7 +89,11 @@ def test_fractional_epochs_make_a_run_count_steps(tmp_path):
 
 
 def test_fairseq_mixes_epoch_and_update_checkpoints(tmp_path):
-    for name, updates in (("checkpoint_1_5.pt", 5), ("checkpoint1.pt", 8), ("checkpoint_2_10.pt", 10)):
+    for name, updates in (
+        ("checkpoint_1_5.pt", 5),
+        ("checkpoint1.pt", 8),
+        ("checkpoint_2_10.pt", 10),
+    ):
         write(tmp_path, name, updates, optimizer_history=[{"num_updates": updates}])
     assert found(tmp_path) == ("step", [(5, 5), (8, 8), (10, 10)])
 
@@ -149,7 +153,10 @@ def test_the_search_skips_hidden_folders_and_environments_and_ends_in_loops(tmp_
     for name in ("runs/up", "runs/a/step_1", "again"):
         (tmp_path / name).symlink_to(tmp_path)
     (tmp_path / "itself").symlink_to(tmp_path / "itself")
-    assert [row.path for row in specstop.scan(tmp_path)] == ["runs/a/epoch_1.pt", "runs/a/epoch_2.pt"]
+    assert [row.path for row in specstop.scan(tmp_path)] == [
+        "runs/a/epoch_1.pt",
+        "runs/a/epoch_2.pt",
+    ]
 
 
 def test_a_lone_model_has_no_position_and_several_have_no_order(tmp_path):

@@ -50,7 +50,9 @@ def test_every_pickle_protocol_beside_other_objects(protocol, zipped, tmp_path):
         "model": model.state_dict(),
     }
     for name, saved in (("nested.pt", contents), ("whole.pth.tar", model)):
-        torch.save(saved, tmp_path / name, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
+        torch.save(
+            saved, tmp_path / name, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped
+        )
         assert_reads(tmp_path / name, model.layers[0].self_attn.in_proj_weight[32:])
     assert specstop.fit(tmp_path / "nested.pt")[0].epoch == 4
 

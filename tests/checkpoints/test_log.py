@@ -90,7 +90,9 @@ def test_a_kill_at_any_moment_loses_nothing_earlier(run, log):
     expected = specstop.scan(run, log=log, jobs=1).checkpoints
     whole = log.read_bytes()
     ends = [i + 1 for i, byte in enumerate(whole) if byte == 10]
-    for cut in sorted({*range(0, len(whole), 97), 1, *(e + d for e in ends for d in (-2, -1, 0, 1))}):
+    for cut in sorted(
+        {*range(0, len(whole), 97), 1, *(e + d for e in ends for d in (-2, -1, 0, 1))}
+    ):
         log.write_bytes(whole[:cut])
         if complete := sum(end - 1 <= cut for end in ends):
             assert specstop.scan(log).checkpoints == expected[:complete]
@@ -125,7 +127,11 @@ def test_a_newer_version_or_another_file_is_refused_and_left_alone(text, cause, 
 def test_version_1_opens_whole():
     """The fixture is kept for good. It holds a rewritten, a dropped and a skipped checkpoint."""
     result = specstop.scan(VERSION_1)
-    assert (result.matrix.name, result.matrix.shape, result.unit) == ("en.0.s.a.v", (32, 32), "epoch")
+    assert (result.matrix.name, result.matrix.shape, result.unit) == (
+        "en.0.s.a.v",
+        (32, 32),
+        "epoch",
+    )
     expected = paper_run([1, 2], 32) | {3: spectrum(2, 7, 32)}
     for row, (epoch, values) in zip(result, expected.items(), strict=True):
         assert (row.position, row.eigenvalues) == (epoch, pytest.approx(values))

@@ -19,7 +19,9 @@ def adapted(tmp_path, kind="llama", **options):
     if kind == "gpt2":  # as published: without the prefix of the model with a head
         base.transformer.save_pretrained(tmp_path / "base")
     modules = ["c_attn", "c_proj"] if kind == "gpt2" else ["q_proj", "v_proj"]
-    model = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=16, target_modules=modules, **options))
+    model = peft.get_peft_model(
+        base, peft.LoraConfig(r=4, lora_alpha=16, target_modules=modules, **options)
+    )
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=0.1)
@@ -29,7 +31,12 @@ def adapted(tmp_path, kind="llama", **options):
 
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [("llama", {}), ("llama", {"use_rslora": True}), ("llama", PATTERNS), ("gpt2", {"fan_in_fan_out": True})],
+    [
+        ("llama", {}),
+        ("llama", {"use_rslora": True}),
+        ("llama", PATTERNS),
+        ("gpt2", {"fan_in_fan_out": True}),
+    ],
 )
 def test_the_merge_is_pefts_own(kind, options, tmp_path):
     model = adapted(tmp_path, kind, **options)
@@ -70,5 +77,7 @@ def test_the_frozen_base_in_a_full_state_dict_is_never_taken_alone(tmp_path):
     torch.save(adapted(tmp_path).state_dict(), tmp_path / "full.pt")
     with pytest.raises(MatrixError, match="scale"):
         specstop.fit(tmp_path / "full.pt")
-    whole = specstop.fit(tmp_path / "full.pt", config=tmp_path / "run/checkpoint-5/adapter_config.json")
+    whole = specstop.fit(
+        tmp_path / "full.pt", config=tmp_path / "run/checkpoint-5/adapter_config.json"
+    )
     assert whole[0].eigenvalues == pytest.approx(specstop.fit(tmp_path / "run")[0].eigenvalues)

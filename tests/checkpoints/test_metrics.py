@@ -71,6 +71,9 @@ def test_another_file_and_a_metric_that_should_rise(planted, tmp_path):
 
 def test_the_metrics_of_real_trainers_are_found(zoo):
     lightning = specstop.scan(zoo / "lightning_omegaconf/lightning_logs/version_0/checkpoints")
-    assert (lightning.validation.best, lightning.validation.best_position) == (pytest.approx(0.80344, abs=1e-5), 3)
+    assert (lightning.validation.best, lightning.validation.best_position) == (
+        pytest.approx(0.80344, abs=1e-5),
+        3,
+    )
     trainer = specstop.scan(zoo / "hf_trainer").validation
     assert (trainer.best, trainer.best_position) == (pytest.approx(3.10196, abs=1e-5), 3)

@@ -46,7 +46,10 @@ def test_tensors_that_are_refused(state, cause, save, tmp_path):
     "names",
     [
         ["global_step5/mp_rank_00_model_states.pt", "global_step5/mp_rank_01_model_states.pt"],
-        ["iter_0000005/mp_rank_00/model_optim_rng.pt", "iter_0000005/mp_rank_01/model_optim_rng.pt"],
+        [
+            "iter_0000005/mp_rank_00/model_optim_rng.pt",
+            "iter_0000005/mp_rank_01/model_optim_rng.pt",
+        ],
         ["consolidated.00.pth", "consolidated.01.pth"],
     ],
 )
@@ -71,9 +74,15 @@ def test_a_tensor_parallel_shard_that_only_its_config_betrays(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_files_that_are_not_checkpoints(tmp_path):
     torch.jit.save(torch.jit.script(torch.nn.Linear(2, 2)), tmp_path / "script.pt")
-    (tmp_path / "pointer.bin").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0")
+    (tmp_path / "pointer.bin").write_text(
+        "version https://git-lfs.github.com/spec/v1\noid sha256:0"
+    )
     (tmp_path / "plain.pt").write_bytes(pickle.dumps({"a": 1}))
-    for name, cause in (("script.pt", "TorchScript"), ("pointer.bin", "LFS"), ("plain.pt", "pickle")):
+    for name, cause in (
+        ("script.pt", "TorchScript"),
+        ("pointer.bin", "LFS"),
+        ("plain.pt", "pickle"),
+    ):
         with pytest.raises(SpecstopError, match=cause):
             specstop.fit(tmp_path / name)
 
@@ -93,7 +102,9 @@ def test_code_in_a_checkpoint_never_runs(zipped, tmp_path):
 
 
 def safetensors_claiming(shape):
-    header = json.dumps({V: {"dtype": "F32", "shape": shape, "data_offsets": [0, 4 * shape[0] * shape[1]]}})
+    header = json.dumps(
+        {V: {"dtype": "F32", "shape": shape, "data_offsets": [0, 4 * shape[0] * shape[1]]}}
+    )
     return struct.pack("<Q", len(header)) + header.encode()
 
 
@@ -138,7 +149,9 @@ def test_damaged_bytes_give_a_result_or_a_named_error(form, tmp_path):
     elif form == "index":
         save_file(state, tmp_path / "model-1-of-1.safetensors")
         path = tmp_path / "model.safetensors.index.json"
-        path.write_text(json.dumps({"weight_map": dict.fromkeys(state, "model-1-of-1.safetensors")}))
+        path.write_text(
+            json.dumps({"weight_map": dict.fromkeys(state, "model-1-of-1.safetensors")})
+        )
     elif form == "safetensors":
         save_file(state, path)
     elif form == "npz":

@@ -52,7 +52,8 @@ def torch_bytes(state):
 
 
 @pytest.mark.parametrize(
-    ("name", "encode"), [("a/checkpoint-{}/model.safetensors", save), ("b/epoch_{}.pt", torch_bytes)]
+    ("name", "encode"),
+    [("a/checkpoint-{}/model.safetensors", save), ("b/epoch_{}.pt", torch_bytes)],
 )
 def test_only_the_index_and_the_matrix_are_fetched_over_several_pages(name, encode, bucket):
     put, served = bucket

@@ -35,7 +35,9 @@ def test_the_three_commands_at_the_repositorys_root(sample, command, monkeypatch
 def test_the_promised_json_keys(planted, command):
     scan = strict(command("scan", planted, "--json").stdout)
     row = scan["checkpoints"][30]
-    (fit,) = strict(command("fit", planted, "--at", 31, "--x-min", 0.2, "--json").stdout)["checkpoints"]
+    (fit,) = strict(command("fit", planted, "--at", 31, "--x-min", 0.2, "--json").stdout)[
+        "checkpoints"
+    ]
     calibration = strict(command("calibrate-c", "--trials", 50, "--json").stdout)
     for document, keys in (
         (scan, "schema matrix unit settings checkpoints phases peak verdict skipped warnings"),
@@ -164,7 +166,14 @@ def test_help_has_an_example_and_the_docs_have_every_option(name, command, sampl
     [(["--help"], {"numpy", "scipy"}), (["scan", "{}"], {"torch", "scipy", "matplotlib", "rich"})],
 )
 def test_heavy_packages_load_only_where_needed(words, unwanted, planted):
-    line = [sys.executable, "-X", "importtime", "-m", "specstop", *(w.format(planted) for w in words)]
+    line = [
+        sys.executable,
+        "-X",
+        "importtime",
+        "-m",
+        "specstop",
+        *(w.format(planted) for w in words),
+    ]
     imports = subprocess.run(line, capture_output=True, text=True, check=True).stderr
     loaded = {row.rpartition("|")[2].strip() for row in imports.splitlines()}
     assert "click" in loaded and not loaded & unwanted

@@ -19,7 +19,9 @@ numpy.linalg.eigvalsh = stalling
 """
 
 
-def test_a_cluster_gives_the_local_result_even_if_a_worker_is_killed(planted, tmp_path, monkeypatch):
+def test_a_cluster_gives_the_local_result_even_if_a_worker_is_killed(
+    planted, tmp_path, monkeypatch
+):
     expected = specstop.scan(planted)
     port, marker = free_port(), tmp_path / "stall"
     address = f"tcp://127.0.0.1:{port}"

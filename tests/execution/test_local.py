@@ -37,7 +37,11 @@ def test_workers_run_side_by_side_with_one_blas_thread_each():
 @pytest.mark.parametrize(
     "files",
     [
-        {"job/cpu.max": "250000 100000", "job/step/cpu.max": "max 100000", "job/memory.max": "4000"},
+        {
+            "job/cpu.max": "250000 100000",
+            "job/step/cpu.max": "max 100000",
+            "job/memory.max": "4000",
+        },
         {
             "cpu/cpu.cfs_quota_us": "300000",
             "cpu/cpu.cfs_period_us": "100000",
@@ -58,7 +62,9 @@ def test_container_limits_and_affinity_bound_the_workers(files, tmp_path, monkey
 
 
 def test_the_torch_path_agrees_on_the_cpu(planted):
-    for ours, theirs in zip(specstop.scan(planted), specstop.scan(planted, device="cpu"), strict=True):
+    for ours, theirs in zip(
+        specstop.scan(planted), specstop.scan(planted, device="cpu"), strict=True
+    ):
         np.testing.assert_allclose(ours.eigenvalues, theirs.eigenvalues, atol=1e-12)
     with pytest.raises(OptionError, match="cuda:99"):
         specstop.scan(planted, device="cuda:99")
@@ -84,7 +90,9 @@ def test_ctrl_c_does_not_wait_for_a_solve(planted):
         "numpy.linalg.eigvalsh = lambda _: print(flush=True) or threading.Event().wait()\n"
         "main()"
     )
-    with python("-c", never_ends, "scan", planted, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+    with python(
+        "-c", never_ends, "scan", planted, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as child:
         child.stdout.readline()
         child.send_signal(signal.SIGINT)
         assert (child.wait(60), child.stderr.read()) == (130, "interrupted\n")

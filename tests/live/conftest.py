@@ -10,5 +10,7 @@ def replayed(planted, tmp_path_factory):
     metrics.write_text("epoch,val_loss\n1,2\n60,1\n")
     (run,) = specstop.backtest(planted, metrics=metrics).runs
     live = {trial.rule: trial for trial in run.trials if trial.mode == "live"}
-    assert all(live[rule].status == "stop" and live[rule].decided_at < 60 for rule in ("window", "peak"))
+    assert all(
+        live[rule].status == "stop" and live[rule].decided_at < 60 for rule in ("window", "peak")
+    )
     return {rule: (trial.position, trial.decided_at) for rule, trial in live.items()}

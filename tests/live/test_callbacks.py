@@ -32,8 +32,12 @@ def test_a_trainer_ends_early_and_again_after_a_resume(restore, replayed, tmp_pa
 def test_a_trainer_that_saves_by_steps_and_only_observes(replayed, tmp_path, monkeypatch):
     logged = []
     # The Trainer's own loggers, such as TensorBoard's, are callbacks that come before the user's.
-    logger = type("Logger", (TrainerCallback,), {"on_log": lambda *a, logs, **k: logged.append(logs)})
-    monkeypatch.setattr("transformers.trainer.get_reporting_integration_callbacks", lambda _: [logger])
+    logger = type(
+        "Logger", (TrainerCallback,), {"on_log": lambda *a, logs, **k: logged.append(logs)}
+    )
+    monkeypatch.setattr(
+        "transformers.trainer.get_reporting_integration_callbacks", lambda _: [logger]
+    )
     callback = transformers.SpecstopCallback(stop=False)
     trainer = trainers.hugging_face(tmp_path, callback, save_strategy="steps", save_steps=2)
     assert (trainer.state.epoch, callback.verdict.position) == (60, 2 * replayed["window"][0])

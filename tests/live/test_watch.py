@@ -38,7 +38,10 @@ def test_a_rotating_writer_is_followed_through_a_kill(planted, replayed, tmp_pat
                 if epoch > already:
                     print(epoch, file=writer.stdin, flush=True)
                 event = json.loads(watcher.stdout.readline())
-                assert (event["position"], event["verdict"]["status"] == "stop") == (epoch, epoch == decided)
+                assert (event["position"], event["verdict"]["status"] == "stop") == (
+                    epoch,
+                    epoch == decided,
+                )
             return event
 
         with python(*words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as watcher:
@@ -58,7 +61,9 @@ def test_a_finished_run_is_replayed_one_line_a_checkpoint(rule, planted, replaye
     lines = command("watch", planted, "--rule", rule).stdout.splitlines()
     assert sum(line.startswith("epoch ") for line in lines) == decided
     assert any(line.startswith(f"STOP at epoch {position}") for line in lines)
-    assert len(command("watch", planted, "--rule", rule, "--csv").stdout.splitlines()) == decided + 1
+    assert (
+        len(command("watch", planted, "--rule", rule, "--csv").stdout.splitlines()) == decided + 1
+    )
 
 
 def watch_with(run, steps, monkeypatch, **options):
@@ -72,12 +77,17 @@ def watch_with(run, steps, monkeypatch, **options):
 
     monkeypatch.setattr("specstop.live.watch.time.sleep", between_polls)
     with pytest.raises(WatchTimeoutError):
-        specstop.watch(run, on_checkpoint=lambda r: reports.append([c.position for c in r]), **options)
+        specstop.watch(
+            run, on_checkpoint=lambda r: reports.append([c.position for c in r]), **options
+        )
     return reports
 
 
 def test_a_restart_replaces_the_later_positions_for_good(tmp_path, monkeypatch):
-    run, log = write_run(tmp_path / "run", {t: SPECTRA[t] for t in range(1, 6)}), tmp_path / "log.jsonl"
+    run, log = (
+        write_run(tmp_path / "run", {t: SPECTRA[t] for t in range(1, 6)}),
+        tmp_path / "log.jsonl",
+    )
     steps = [
         lambda: (run / "epoch_3.safetensors").write_bytes(b""),
         lambda: write_checkpoint(run, 3, SPECTRA[9]),

@@ -29,7 +29,17 @@ def test_each_figure_is_written_in_the_format_of_its_suffix(words, kind, sample,
 
 
 def test_the_calibration_figure_marks_c(command, tmp_path):
-    command("calibrate-C", "--trials", 300, "--n-tail", "50,80", "--alpha", 2, "--plot", tmp_path / "f.svg")
+    command(
+        "calibrate-C",
+        "--trials",
+        300,
+        "--n-tail",
+        "50,80",
+        "--alpha",
+        2,
+        "--plot",
+        tmp_path / "f.svg",
+    )
     assert "<!-- C = " in (tmp_path / "f.svg").read_text()
 
 
@@ -38,7 +48,10 @@ def test_the_scan_figure_draws_the_results_numbers(sample):
     alpha, _, _, indicator, loss, accuracy = scan_figure(result).axes
     assert list(alpha.lines[0].get_ydata()) == [row.fit.alpha for row in result]
     marks = {line.get_label().split(":")[0][:12]: line.get_xdata()[0] for line in indicator.lines}
-    assert (marks["recommended"], marks["paper's peak"]) == (result.verdict.position, result.peak.position)
+    assert (marks["recommended"], marks["paper's peak"]) == (
+        result.verdict.position,
+        result.peak.position,
+    )
     assert marks["window"] == result.window[0]
     assert (loss.get_ylabel(), accuracy.get_ylabel(), len(alpha.patches)) == ("loss", "accuracy", 3)
 

@@ -44,7 +44,9 @@ def test_the_page_in_chromium_on_a_phone_and_in_print(page):
     path, result = page
     assert (chromium := shutil.which("chromium")), "install Chromium, as `apt install chromium`"
     with sync_playwright() as playwright:
-        tab = playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 360, "height": 640})
+        tab = playwright.chromium.launch(executable_path=chromium).new_page(
+            viewport={"width": 360, "height": 640}
+        )
         requests, dialogs = [], []
         tab.on("request", lambda request: requests.append(request.url))
         tab.on("dialog", lambda dialog: dialogs.append(dialog.dismiss()))
@@ -52,7 +54,9 @@ def test_the_page_in_chromium_on_a_phone_and_in_print(page):
         assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
         assert not dialogs and MARKUP in tab.inner_text("main")
         assert tab.inner_text("body").startswith(f"STOP at epoch {result.verdict.position}")
-        assert tab.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 5
+        assert (
+            tab.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 5
+        )
         assert tab.evaluate("document.documentElement.scrollWidth") <= 360
         tab.emulate_media(media="print")
         tab.set_viewport_size({"width": 700, "height": 1000})

@@ -8,7 +8,9 @@ import specstop
 def test_the_statistic_meets_stephens_critical_values(n):
     (cell,) = specstop.calibrate_c(alpha=2.5, n_tail=n, trials=20_000).cells
     modified = (cell.samples / np.sqrt(n) - 0.2 / n) * (np.sqrt(n) + 0.26 + 0.5 / np.sqrt(n))
-    assert np.quantile(modified, [0.9, 0.95, 0.99]) == pytest.approx([0.990, 1.094, 1.308], abs=0.03)
+    assert np.quantile(modified, [0.9, 0.95, 0.99]) == pytest.approx(
+        [0.990, 1.094, 1.308], abs=0.03
+    )
 
 
 @pytest.mark.parametrize("seed", [0, 1])

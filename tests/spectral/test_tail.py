@@ -27,7 +27,9 @@ def ks_by_scipy(values, x_min):
 def test_eigenvalues_are_the_squared_singular_values(shape, rng):
     weight = rng.normal(size=shape)
     assert eigenvalues(weight) == pytest.approx(squared_singular_values(weight), abs=1e-10)
-    assert eigenvalues_on("cpu", weight) == pytest.approx(squared_singular_values(weight), abs=1e-10)
+    assert eigenvalues_on("cpu", weight) == pytest.approx(
+        squared_singular_values(weight), abs=1e-10
+    )
 
 
 @pytest.mark.parametrize("alpha", [1.8, 2.5, 4.0])
@@ -134,7 +136,11 @@ def test_scaling_transposing_and_rotating_change_no_alpha(seed, scale):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_degenerate_matrices_have_no_fit_and_say_why(dtype):
     low_rank = rotation(64)[:, :4] @ rotation(64, 1)[:4]
-    for weight, why in ((np.zeros((64, 64)), "zero"), (rotation(64), "equal"), (low_rank, "rank 4")):
+    for weight, why in (
+        (np.zeros((64, 64)), "zero"),
+        (rotation(64), "equal"),
+        (low_rank, "rank 4"),
+    ):
         assert specstop.fit_matrix(weight.astype(dtype)) is None
         assert why in why_no_fit(eigenvalues(weight.astype(dtype).astype(float)), None, 10)
 

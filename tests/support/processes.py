@@ -18,7 +18,9 @@ def free_port():
 
 @contextmanager
 def python(*words, **options):
-    with subprocess.Popen([sys.executable, *map(str, words)], cwd=ROOT, text=True, **options) as child:
+    with subprocess.Popen(
+        [sys.executable, *map(str, words)], cwd=ROOT, text=True, **options
+    ) as child:
         try:
             yield child
         finally:

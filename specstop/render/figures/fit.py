@@ -84,7 +84,10 @@ def _spectrum(panels: list[Axes], result: FitResult, row: Checkpoint) -> None:
 def _tests(panels: list[Axes], result: FitResult) -> None:
     x = floats(row.position for row in result)
     fits = [row.fit for row in result]
-    against: dict[str, list[Any]] = {"exponential": fits, "log-normal": [fit and fit.lognormal for fit in fits]}
+    against: dict[str, list[Any]] = {
+        "exponential": fits,
+        "log-normal": [fit and fit.lognormal for fit in fits],
+    }
     for (law, tests), colour, dashes in zip(
         against.items(), style.PALETTE, ("-", "--"), strict=False
     ):

@@ -37,7 +37,14 @@ def scan_figure(result: ScanResult) -> Figure:
 
     found = [row.indicator for row in result]
     line(panels[2], x, floats(i.ks if i else None for i in found), style.BLUE, label=r"$\tilde d$")
-    line(panels[2], x, floats(i.threshold if i else None for i in found), style.RED, ls="--", label="$d^*$")
+    line(
+        panels[2],
+        x,
+        floats(i.threshold if i else None for i in found),
+        style.RED,
+        ls="--",
+        label="$d^*$",
+    )
     panels[2].set_ylabel("KS distance")
     panels[2].set_title(rf"at $x_\min$ = {result.settings.x_min:.3g}", pad=2)
     panels[2].legend(ncols=2)
