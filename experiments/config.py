@@ -6,6 +6,8 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 TABLE = HERE / "configurations.csv"
+LOGS = HERE / "logs"
+SAMPLE = "sample"  # the row behind sample_checkpoints/
 
 
 @dataclass(frozen=True)
@@ -13,7 +15,7 @@ class Config:
     """One row of configurations.csv."""
 
     name: str
-    split: str  # dev | test
+    split: str  # dev | test | sample
     task: str  # translate | lm | classify | finetune
     width: int
     depth: int  # layers in each stack
@@ -37,6 +39,5 @@ def configurations() -> dict[str, Config]:
     with TABLE.open(newline="") as file:
         rows = list(csv.DictReader(file))
     return {
-        row["name"]: Config(**{key: types[key](text) for key, text in row.items()})  # type: ignore[operator]
-        for row in rows
+        row["name"]: Config(**{key: types[key](text) for key, text in row.items()}) for row in rows
     }

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from specstop.errors import SpecstopError
+from specstop.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from specstop.analysis.backtest import backtest
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from specstop.render.report import report
     from specstop.spectral.calibration import calibrate_c
 
-__version__ = "0.1.0"
 __all__ = [
     "Monitor",
     "SpecstopError",

@@ -1,5 +1,6 @@
 """Where Q, K and V lie in a tensor that holds several of them."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,8 +33,8 @@ def config_size(config: dict[str, Any], *names: str) -> int | None:
     inner = config.get("text_config")
     for scope in (config, inner if isinstance(inner, dict) else {}):
         for key in (synonym for name in names for synonym in TABLE["config"].get(name, [name])):
-            if type(size := scope.get(key)) is int and size > 0:
-                return size
+            if digits := re.fullmatch(r"([1-9]\d{0,9})(\.0)?", str(scope.get(key))):
+                return int(digits[1])
     return None
 
 

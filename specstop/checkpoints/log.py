@@ -60,7 +60,7 @@ def is_log(location: Location) -> bool:
 def read_log(location: Location) -> Log:
     try:
         with location.open() as file:
-            rows = file.read().removeprefix(BOM).split(b"\n")
+            rows = (file.read().removeprefix(BOM) + b" ").splitlines()  # the last one is unended
     except OSError as error:
         raise LogError(f"{location} cannot be read: {cause(error)}.", "check the path.") from None
     log, damaged = Log(), []
@@ -83,7 +83,7 @@ def read_log(location: Location) -> Log:
 
 def _is_torn(row: bytes) -> bool:
     """Whether an unreadable last row is what an interrupted write leaves."""
-    return LINE_START.startswith(row.rstrip(b"\0")[: len(LINE_START)])
+    return LINE_START.startswith(row.rstrip(b"\0 ")[: len(LINE_START)])
 
 
 def encode(line: Line) -> dict[str, Any]:
@@ -216,7 +216,7 @@ def _mend_end(file: IO[bytes]) -> None:
     if file.read(1) in (b"", b"\n"):
         return
     file.seek(0)
-    row = file.read().rpartition(b"\n")[2]
+    row = file.read().splitlines(keepends=True)[-1]
     try:
         json.loads(row)
     except (ValueError, RecursionError):

@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-from specstop import __version__
 from specstop.cli.backtest import backtest
 from specstop.cli.calibrate import calibrate
 from specstop.cli.fit import fit
@@ -18,6 +17,7 @@ from specstop.cli.shared import tell
 from specstop.cli.survey import survey
 from specstop.cli.watch import watch
 from specstop.errors import SpecstopError
+from specstop.version import __version__
 
 ERROR, INTERRUPTED = 2, 130
 

@@ -9,7 +9,6 @@ from typing import Unpack
 import jinja2
 from matplotlib.figure import Figure
 
-from specstop import __version__
 from specstop.analysis.options import Options
 from specstop.analysis.results import Checkpoint, ScanResult
 from specstop.analysis.scan import scan
@@ -23,6 +22,7 @@ from specstop.render.figures.scan import scan_figure
 from specstop.render.figures.style import render
 from specstop.render.figures.survey import survey_figure
 from specstop.render.output import PAGES, check_output, write_output
+from specstop.version import __version__
 
 
 def report(

@@ -1,4 +1,4 @@
-"""A smooth summary of a spectrum's larger half. The free fit jumps between minima; this does not."""
+"""A smooth summary of a spectrum's larger half. Unlike the free fit, it does not jump."""
 
 from dataclasses import dataclass
 from itertools import pairwise

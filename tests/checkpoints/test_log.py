@@ -100,6 +100,15 @@ def test_a_kill_at_any_moment_loses_nothing_earlier(run, log):
         assert log.read_bytes().splitlines() == whole.splitlines()
 
 
+@pytest.mark.parametrize("ending", [b"\r\n", b"\r"])
+def test_other_line_endings_lose_nothing(ending, run, log):
+    specstop.scan(run, log=log)
+    log.write_bytes(converted := log.read_bytes().replace(b"\n", ending))
+    write_checkpoint(run, 5, spectrum(3, 1, 32))
+    specstop.scan(run, log=log)
+    assert log.read_bytes().startswith(converted) and len(specstop.scan(log)) == 5
+
+
 def test_a_damaged_line_is_named_and_the_rest_is_read(run, log):
     specstop.scan(run, log=log)
     lines = log.read_bytes().splitlines(keepends=True)

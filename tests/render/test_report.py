@@ -42,7 +42,8 @@ def test_the_page_in_chromium_on_a_phone_and_in_print(page):
     from playwright.sync_api import sync_playwright
 
     path, result = page
-    assert (chromium := shutil.which("chromium")), "install Chromium, as `apt install chromium`"
+    chromium = shutil.which("chromium")
+    assert chromium, "install Chromium, as `apt install chromium`"
     with sync_playwright() as playwright:
         tab = playwright.chromium.launch(executable_path=chromium).new_page(
             viewport={"width": 360, "height": 640}

@@ -110,7 +110,7 @@ def test_the_lognormal_is_at_its_maximum(rng):
 
     best = optimize.minimize(minus_likelihood, [0, 0], method="Nelder-Mead").fun
     expected = stats.expon(scale=logs.mean()).logpdf(logs).sum() + best
-    assert compare_with_lognormal(logs).R == pytest.approx(expected, abs=1e-4)
+    assert pytest.approx(expected, abs=1e-4) == compare_with_lognormal(logs).R
 
 
 def test_the_lognormal_at_its_limit_is_the_power_law(rng):

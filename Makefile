@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test test-browser lint evidence benchmark
+
+demo: $(VENV)/.with-core
+	$(BIN)/specstop scan sample_checkpoints/
+
+test: $(VENV)/.with-test
+	$(BIN)/pytest -q
+
+test-browser: $(VENV)/.with-test $(VENV)/.with-browser
+	$(BIN)/pytest -q -m browser tests/render
+
+lint: $(VENV)/.with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+evidence: $(VENV)/.with-core
+	$(BIN)/python -m experiments.evidence $(FLAGS)
+
+benchmark: $(VENV)/.with-benchmark
+	$(BIN)/python -m benchmarks
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.with-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e '.$(if $(filter core,$*),,[$*])'
+	touch $@

@@ -1,0 +1,84 @@
+"""What specstop is timed against: python -m benchmarks.baselines NAME [FOLDER]
+
+Each prints JSON: the largest eigenvalue of each matrix, and α where it fits one.
+"""
+
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+KEY = "encoder.layers.0.self_attn.v_proj.weight"
+
+
+def bare(folder: Path) -> dict[str, Any]:
+    """Gram matrices and solves, on all cores. `seconds` leaves out start-up and loading."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    from threadpoolctl import threadpool_limits
+
+    from specstop.execution.resources import usable_cores
+
+    def solve(stack: np.ndarray) -> np.ndarray:
+        return np.linalg.eigvalsh(np.stack([w.T @ w for w in stack]))[:, -1]
+
+    matrices = np.load(folder / "matrices.npy").astype(np.float64)
+    size = 500 // matrices.shape[1] + 1  # a stack of this many releases the GIL
+    stacks = [matrices[i : i + size] for i in range(0, len(matrices), size)]
+    started = time.perf_counter()
+    with threadpool_limits(1), ThreadPoolExecutor(usable_cores()) as pool:
+        largest = np.concatenate(list(pool.map(solve, stacks)))
+    return {"seconds": time.perf_counter() - started, "lambda_max": largest.tolist()}
+
+
+def _loaded(folder: Path) -> Iterator[Any]:
+    import torch
+
+    for epoch in range(1, len(list((folder / "pt").iterdir())) + 1):
+        yield torch.load(folder / "pt" / f"epoch_{epoch}.pt")["model"][KEY]
+
+
+def weightwatcher(folder: Path) -> dict[str, Any]:
+    import torch
+    from weightwatcher import WeightWatcher
+
+    layer, rows = torch.nn.Linear(400, 400), []
+    for weight in _loaded(folder):
+        layer.weight.data = weight
+        rows.append(WeightWatcher(torch.nn.Sequential(layer)).analyze(plot=False).iloc[0])
+    return {name: [float(row[name]) for row in rows] for name in ("lambda_max", "alpha")}
+
+
+def powerlaw(folder: Path) -> dict[str, Any]:
+    from powerlaw import Fit
+
+    found: dict[str, Any] = {"lambda_max": [], "alpha": []}
+    for weight in _loaded(folder):
+        values = np.linalg.svd(weight.double().numpy(), compute_uv=False) ** 2
+        fit = Fit(values, parameter_ranges={"alpha": [1, None]}, verbose=0)
+        fit.distribution_compare("power_law", "exponential")
+        found["lambda_max"].append(values[0])
+        found["alpha"].append(float(fit.power_law.alpha))
+    return found
+
+
+def draw_and_sort() -> dict[str, Any]:
+    rng, started = np.random.default_rng(0), time.perf_counter()
+    for alpha in (1.5, 2, 2.5, 3):
+        for n in (100, 200, 300):
+            np.sort((1 - rng.random((10_000, n))) ** (-1 / (alpha - 1)))
+    return {"seconds": time.perf_counter() - started}
+
+
+if __name__ == "__main__":
+    baselines: dict[str, Any] = {
+        f.__name__: f for f in (bare, weightwatcher, powerlaw, draw_and_sort)
+    }
+    with contextlib.redirect_stdout(sys.stderr):
+        result = baselines[sys.argv[1]](*map(Path, sys.argv[2:]))
+    print(json.dumps(result))

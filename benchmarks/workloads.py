@@ -1,0 +1,73 @@
+"""Write the runs that the benchmark reads: python -m benchmarks.workloads NAME FOLDER
+
+Each folder also gets matrices.npy, the matrices that specstop is to solve, for the bare baseline.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+KEY = "encoder.layers.0.self_attn.v_proj.weight"
+State = dict[str, torch.Tensor]
+
+
+def heavy(width: int, rng: np.random.Generator) -> torch.Tensor:
+    return torch.from_numpy(0.02 * rng.standard_t(3, (width, width)).astype(np.float32))
+
+
+def translator() -> State:
+    """The paper's T1, with separate projections: 3 + 3 layers, width 400, 9.6M parameters."""
+    model = torch.nn.Transformer(400, 4, 3, 3, 800, batch_first=True)
+    state = {}
+    for key, tensor in model.state_dict().items():
+        if "in_proj_" in key:
+            for part, third in zip("qkv", tensor.chunk(3), strict=True):
+                state[key.replace("in_proj_", f"{part}_proj.")] = third.clone()
+        else:
+            state[key] = tensor
+    return state
+
+
+def write(folder: Path, state: State, keys: list[str], count: int, forms: list[str]) -> None:
+    rng, solved = np.random.default_rng(0), []
+    for epoch in range(1, count + 1):
+        state |= {key: heavy(len(state[key]), rng) for key in keys}
+        solved += [state[key].numpy() for key in keys]
+        for form in forms:
+            path = folder / form / f"epoch_{epoch}.{form}"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if form == "pt":  # with the epoch inside, so that no two pickles are the same
+                torch.save({"model": state, "epoch": epoch}, path)
+            else:
+                save_file(state, path)
+    np.save(folder / "matrices.npy", np.stack(solved))
+
+
+def link(source: Path, target: Path, count: int) -> None:
+    """A longer run that repeats the files of a shorter one."""
+    files = sorted(source.iterdir())
+    target.mkdir()
+    for i in range(count):
+        (target / f"epoch_{i + 1}.safetensors").hardlink_to(files[i % len(files)])
+
+
+def main(name: str, folder: Path) -> None:
+    if name == "paper":
+        write(folder, translator(), [KEY], 205, ["pt", "safetensors"])
+        link(folder / "safetensors", folder / "tenfold", 2050)
+    elif name == "wide":
+        write(folder, {KEY: torch.empty(2048, 2048)}, [KEY], 12, ["safetensors"])
+    elif name == "survey":
+        state = translator()
+        keys = [key for key in state if key.endswith(tuple(f"{p}_proj.weight" for p in "qkv"))]
+        write(folder, state, keys, 50, ["safetensors"])
+    else:
+        state = {"embeddings": torch.zeros(2**29), KEY: torch.empty(2048, 2048)}
+        write(folder, state, [KEY], 2, ["pt", "safetensors"])
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))
