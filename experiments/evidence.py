@@ -17,7 +17,8 @@ from threadpoolctl import threadpool_limits
 from experiments.config import HERE, LOGS, Config, configurations
 from experiments.nulls import NULLS, decide_on_null
 from specstop.analysis.backtest import RunTrials, try_rules
-from specstop.analysis.subject import open_source, request_for, subjects
+from specstop.analysis.request import Request
+from specstop.analysis.subject import open_source, subjects
 from specstop.analysis.validation import load_metrics
 from specstop.checkpoints.storage import locate
 from specstop.dynamics.backtest import METHODS, Summary, Trial, summarise
@@ -47,7 +48,7 @@ class Studied:
 
 
 def study(config: Config) -> Studied:
-    source, settings = open_source(LOGS / f"{config.name}.jsonl", request_for(None), {})
+    source, settings = open_source(LOGS / f"{config.name}.jsonl", Request.of(None), {})
     (whole,), _ = subjects(source)
     kept = np.linspace(config.epochs / FEW, config.epochs, FEW).round().astype(int) - 1
     few = replace(whole, placed=[whole.placed[i] for i in kept])

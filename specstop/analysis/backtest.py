@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Unpack
 
 from specstop.analysis.options import Options
-from specstop.analysis.subject import Subject, open_source, request_for, subjects
+from specstop.analysis.request import Request
+from specstop.analysis.subject import Subject, open_source, subjects
 from specstop.analysis.validation import Metrics, load_metrics, metrics_file, no_metrics
 from specstop.checkpoints.selection import MatrixInfo, is_pattern
 from specstop.checkpoints.storage import PathLike, locate
@@ -61,7 +62,7 @@ def backtest(
         )
     results, warnings = [], []
     for path in paths:
-        source, settings = open_source(path, request_for(matrix), options)
+        source, settings = open_source(path, Request.of(matrix), options)
         (subject,), _ = subjects(source)
         if (location := locate(metrics) if metrics else metrics_file(source, subject)) is None:
             raise no_metrics(source)

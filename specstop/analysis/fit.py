@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from specstop.analysis.options import Options
+from specstop.analysis.request import Request
 from specstop.analysis.results import FitResult
 from specstop.analysis.scan import with_failures
-from specstop.analysis.subject import Subject, open_source, request_for, subjects
+from specstop.analysis.subject import Subject, open_source, subjects
 from specstop.checkpoints.selection import is_pattern
 from specstop.checkpoints.storage import PathLike
 from specstop.errors import OptionError
@@ -29,7 +30,7 @@ def fit(
     """
     if at is not None:
         check_count("--at", at, least=0)
-    source, settings = open_source(path, request_for(matrix, at), options)
+    source, settings = open_source(path, Request.of(matrix, at), options)
     results = [_fit_subject(subject, at, settings) for subject in with_failures(*subjects(source))]
     return results if is_pattern(matrix) else results[0]
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Unpack
 
 from specstop.analysis.options import Options, split
-from specstop.analysis.source import Request, Source
+from specstop.analysis.request import Request
+from specstop.analysis.source import Source
 from specstop.checkpoints.discovery import find_run
 from specstop.checkpoints.loading import open_model, said_of
 from specstop.checkpoints.log import is_log

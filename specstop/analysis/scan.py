@@ -5,8 +5,9 @@ from itertools import groupby
 from typing import Any, Unpack
 
 from specstop.analysis.options import Options
+from specstop.analysis.request import Request
 from specstop.analysis.results import Checkpoint, Peak, Phase, ScanResult, Verdict
-from specstop.analysis.subject import Subject, open_source, request_for, subjects
+from specstop.analysis.subject import Subject, open_source, subjects
 from specstop.analysis.validation import with_validation
 from specstop.checkpoints.selection import Target, is_pattern
 from specstop.checkpoints.storage import PathLike
@@ -29,7 +30,7 @@ def scan(
 
     With `*` in `matrix`, a list with one for each match.
     """
-    source, settings = open_source(run, request_for(matrix), options)
+    source, settings = open_source(run, Request.of(matrix), options)
     found, failed = subjects(source)
     results = [
         with_validation(scan_subject(subject, settings), source, subject, (metrics, metric))

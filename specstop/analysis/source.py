@@ -1,45 +1,25 @@
 """The readings of a run: from its checkpoints, from a spectrum log, or from both."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from dataclasses import replace
 
 from specstop.analysis.options import WorkOptions
-from specstop.analysis.worker import GIL_THRESHOLD, Batch, Job, read_batch
-from specstop.checkpoints.discovery import Candidate, NoCheckpointsError, Run, find_run
+from specstop.analysis.request import Request
+from specstop.analysis.worker import Job, run_jobs
+from specstop.checkpoints.candidates import Candidate
+from specstop.checkpoints.discovery import NoCheckpointsError, Run, find_run
 from specstop.checkpoints.loading import about, open_model, said_of
 from specstop.checkpoints.log import Line, Log, LogWriter, is_log, read_log
 from specstop.checkpoints.model import Model
 from specstop.checkpoints.options import ReadOptions
-from specstop.checkpoints.positions import arrange
-from specstop.checkpoints.reading import Reading, Series, assemble
-from specstop.checkpoints.selection import Target, choose, match
+from specstop.checkpoints.reading import Reading, Series, abandoned, assemble
+from specstop.checkpoints.selection import Target
 from specstop.checkpoints.storage import Location, PathLike, locate
 from specstop.errors import CheckpointError, LogError, MatrixError, OptionError, SpecstopError
-from specstop.execution.cluster import Cluster
-from specstop.execution.executors import Executor, Threads
-
-T = TypeVar("T")
 
 PROBES = 3  # checkpoints that must lack a matrix before the run is said to
-
-
-@dataclass(frozen=True)
-class Request:
-    """One matrix (None for the default) or all that match some patterns, and at which positions."""
-
-    matrix: str | None = None
-    patterns: tuple[str, ...] = ()
-    every: int = 1
-    at: int | None = None
-
-    def among(self, offered: Sequence[Target]) -> list[Target]:
-        return match(self.patterns, offered) if self.patterns else [choose(self.matrix, offered)]
-
-    def thin(self, checkpoints: list[T]) -> list[T]:
-        return checkpoints[:: self.every]
 
 
 class Source:
@@ -68,7 +48,9 @@ class Source:
             self._choose_from_log()
             return []
         self.run = find_run(self.location, self._read)
-        candidates = self._wanted(self.run.candidates)
+        candidates = self.request.worth_reading(self.run.candidates)
+        if self.request.every > 1 and candidates[0].numbered:
+            self._thinned_to = {candidate.path for candidate in candidates}
         before = dict(self.log.lines)
         with ExitStack() as stack:
             self.targets = self.targets or self._targets_in_log(candidates)
@@ -77,7 +59,7 @@ class Source:
                 Job(candidate, missing, opened.get(candidate.path))
                 for candidate, missing in self._missing(candidates, self.targets)
             ]
-            fresh = self._execute(jobs)
+            fresh = self._read_all(jobs)
         on_disk = {candidate.path for candidate in self.run.candidates}
         gone = [r for r in self.readings() if r.path not in on_disk]
         self.drop(reading for reading in gone if reading.error)
@@ -85,6 +67,7 @@ class Source:
             reading
             for reading in fresh
             if (old := before.get((self._signature, *reading.slot))) is None
+            or old.dropped
             or not old.reading.same_spectrum(reading)
         ]
         overwritten = [r for r in self.readings() if not r.numbered and r.stamp]
@@ -152,9 +135,9 @@ class Source:
                 "leave out those options, or scan the checkpoints themselves.",
             )
         offered = self._logged_targets(self._lines())
-        unasked = not self.request.matrix and not self.request.patterns
+        only_one = self.request.is_default and len(offered) == 1
         with about(self.location):
-            self.targets = offered if unasked and len(offered) == 1 else self.request.among(offered)
+            self.targets = offered if only_one else self.request.among(offered)
 
     def _targets_in_log(self, candidates: list[Candidate]) -> list[Target]:
         """The one matrix asked for, if the log has it for these very files: then none is opened."""
@@ -192,22 +175,6 @@ class Source:
                 return {} if self._work.scheduler else {candidate.path: model}
         raise next((error for error in errors if isinstance(error, MatrixError)), errors[0])
 
-    def _wanted(self, candidates: list[Candidate]) -> list[Candidate]:
-        """Leave unread what --at or --every would discard, where the names suffice to tell."""
-        numbered = [candidate for candidate in candidates if candidate.numbered]
-        _, places, guessed = arrange([candidate.stamp for candidate in numbered])
-        pairs = sorted(zip(places, numbered, strict=True), key=lambda pair: pair[0].time)
-        ordered = [candidate for _, candidate in pairs]
-        if self.request.every > 1 and ordered:
-            self._thinned_to = {candidate.path for candidate in self.request.thin(ordered)}
-            return self.request.thin(ordered)
-        # A trainer_state.json may show that the run counts epochs, though the names count steps.
-        certain = not guessed and not any(candidate.side_files for candidate in numbered)
-        at = [candidate for place, candidate in pairs if place.position == self.request.at]
-        if self.request.at is not None and certain and at and places[0].epoch is not None:
-            return at
-        return ordered + [candidate for candidate in candidates if not candidate.numbered]
-
     def _missing(
         self, candidates: list[Candidate], targets: list[Target]
     ) -> list[tuple[Candidate, tuple[Target, ...]]]:
@@ -225,56 +192,23 @@ class Source:
             )
         ]
 
-    def _execute(self, jobs: list[Job]) -> list[Reading]:
-        if not jobs:
-            return []
-        work, read = self._work, self._read
-        executor: Executor = Threads(work.jobs or (2 if work.device else None))
-        if work.scheduler:  # workers have a working folder of their own
-            executor = Cluster(work.scheduler)
-            jobs = [replace(job, candidate=job.candidate.absolute()) for job in jobs]
-            config, base = (p and locate(p).absolute().path for p in (read.config, read.base))
-            read = replace(read, config=config, base=base)
-        shapes = [target.shape for target in self.targets if len(target.shape) == 2] or [(1, 1)]
-        size = GIL_THRESHOLD // max(1, sum(map(min, shapes))) + 1
-        batches = [
-            Batch(tuple(jobs[i : i + size]), read, work.device) for i in range(0, len(jobs), size)
-        ]
-        task_bytes = 4 * 8 * max(rows * columns for rows, columns in shapes)
-        default = not self.request.matrix and not self.request.patterns
+    def _read_all(self, jobs: list[Job]) -> list[Reading]:
         fresh: list[Reading] = []
-        done = 0
-        with closing(executor.map(read_batch, batches, task_bytes)) as results:
+        with closing(run_jobs(jobs, self._read, self._work)) as results:
             for readings in results:
-                done += len({reading.path for reading in readings})
-                news = [reading for reading in readings if self._is_news(reading)]
+                news = [reading for found in readings if (reading := self._as_news(found))]
+                default = self.request.is_default
                 self._record([Line(reading, self._signature, default) for reading in news])
                 fresh += news
-                if work.progress:
-                    work.progress(done, len(jobs))
         return fresh
 
-    def _is_news(self, reading: Reading) -> bool:
-        old = self.log.lines.get((self._signature, *reading.slot))
-        return not (
-            reading.error and old and old.reading.error and old.reading.version == reading.version
-        )
-
-
-def abandoned(fresh: list[Reading], older: list[Reading]) -> list[Reading]:
-    """Those of `older` that a restart has replaced: a fresh, newer checkpoint is no later."""
-    good = [
-        r for r in fresh if r.error is None and r.stamp and not any(map(r.same_spectrum, older))
-    ]
-    return [
-        old
-        for old in older
-        if old.error is None
-        and any(
-            new.target.identity == old.target.identity
-            and new.modified > old.modified
-            and new.stamp.is_no_later_than(old.stamp)
-            and (new.numbered or not old.numbered)
-            for new in good
-        )
-    ]
+    def _as_news(self, reading: Reading) -> Reading | None:
+        line = self.log.lines.get((self._signature, *reading.slot))
+        if line is None or line.dropped:
+            return reading
+        old = line.reading
+        if reading.error:
+            return None if old.version == reading.version else reading
+        # A checkpoint that is being deleted may lose its trainer_state.json first.
+        lost_epoch = reading.stamp.epoch is None and reading.same_spectrum(old)
+        return replace(reading, stamp=old.stamp) if lost_epoch else reading

@@ -7,12 +7,13 @@ from statistics import median
 from typing import Any
 
 from specstop.analysis.options import split
+from specstop.analysis.request import Request
 from specstop.analysis.results import Checkpoint, Skipped
-from specstop.analysis.source import Request, Source
+from specstop.analysis.source import Source
 from specstop.checkpoints.loading import said_of
 from specstop.checkpoints.positions import Place
 from specstop.checkpoints.reading import Reading, Series
-from specstop.checkpoints.selection import MatrixInfo, Target, is_pattern
+from specstop.checkpoints.selection import MatrixInfo, Target
 from specstop.checkpoints.storage import PathLike
 from specstop.dynamics.trajectory import Point, Trajectory
 from specstop.errors import CheckpointError, MatrixError, SpecstopError
@@ -65,14 +66,6 @@ class Subject:
         reason = None if fit else why_no_fit(spectrum, x_min, min_tail)
         path = reading.path or None
         return Checkpoint(path, place.position, place.epoch, place.step, spectrum, fit, reason)
-
-
-def request_for(matrix: str | None, at: int | None = None) -> Request:
-    return (
-        Request(patterns=(matrix,), at=at)
-        if matrix and is_pattern(matrix)
-        else Request(matrix, at=at)
-    )
 
 
 def open_source(

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Unpack
 
 from specstop.analysis.options import Options
+from specstop.analysis.request import Request
 from specstop.analysis.results import ScanResult
 from specstop.analysis.scan import scan_subject
-from specstop.analysis.source import Request, Source
+from specstop.analysis.source import Source
 from specstop.analysis.subject import open_source, subjects
 from specstop.checkpoints.selection import DEFAULTS, EVERY_QKV
 from specstop.checkpoints.storage import PathLike

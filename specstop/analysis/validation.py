@@ -8,7 +8,13 @@ import numpy as np
 from specstop.analysis.results import ScanResult, Validation
 from specstop.analysis.source import Source
 from specstop.analysis.subject import Subject
-from specstop.checkpoints.metrics import Table, find_metrics, higher_is_better, read_metrics
+from specstop.checkpoints.metrics import (
+    NoSuchMetricError,
+    Table,
+    find_metrics,
+    higher_is_better,
+    read_metrics,
+)
 from specstop.checkpoints.storage import Location, PathLike, locate
 from specstop.dynamics.backtest import Curve
 from specstop.errors import MetricsError
@@ -89,7 +95,7 @@ def with_validation(
     """Add the metric at the recommendation. Trouble with a file nobody asked for only warns."""
     path, metric = asked
     location = locate(path) if path else metrics_file(source, subject)
-    if location is None:
+    if location is None or (result[0].position is None and not path):
         if metric:
             raise no_metrics(source)
         return result
@@ -98,7 +104,7 @@ def with_validation(
     except MetricsError as error:
         if path or metric:
             raise
-        if "has no values for" in error.message:  # a run without validation is the usual case
+        if isinstance(error, NoSuchMetricError):  # a run without validation is the usual case
             return result
         return replace(result, warnings=(*result.warnings, f"Metrics left out: {error.message}"))
     chosen = result.verdict.position

@@ -1,18 +1,22 @@
-"""The task that executors run: open some checkpoints once each, and return only eigenvalues."""
+"""Read checkpoints on an executor. A task opens a few, once each, and returns only eigenvalues."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
-from specstop.checkpoints.discovery import Candidate
+from specstop.analysis.options import WorkOptions
+from specstop.checkpoints.candidates import Candidate
 from specstop.checkpoints.loading import open_model
 from specstop.checkpoints.model import Model
 from specstop.checkpoints.options import ReadOptions
 from specstop.checkpoints.positions import completed
 from specstop.checkpoints.reading import Reading
 from specstop.checkpoints.selection import Target
+from specstop.checkpoints.storage import locate
 from specstop.errors import CheckpointError, MatrixError, SpecstopError
+from specstop.execution.cluster import Cluster
+from specstop.execution.executors import Executor, Threads
 from specstop.spectral.spectrum import NOT_FINITE, Floats, denoise, eigenvalues_on, gram, solve
 
 # NumPy's eigvalsh holds the GIL unless one call yields more eigenvalues than this.
@@ -31,6 +35,34 @@ class Batch:
     jobs: tuple[Job, ...]
     options: ReadOptions
     device: str | None = None
+
+
+def run_jobs(
+    jobs: list[Job], read: ReadOptions, work: WorkOptions
+) -> Generator[list[Reading], None, None]:
+    """The readings of each batch as it ends, in any order."""
+    if not jobs:
+        return
+    # Two threads keep a device busy: one reads while the other solves.
+    executor: Executor = Threads(work.jobs or (2 if work.device else None))
+    if work.scheduler:  # workers have a working folder of their own
+        executor = Cluster(work.scheduler)
+        jobs = [replace(job, candidate=job.candidate.absolute()) for job in jobs]
+        config, base = (p and locate(p).absolute().path for p in (read.config, read.base))
+        read = replace(read, config=config, base=base)
+    shapes = [target.shape for target in jobs[0].targets if len(target.shape) == 2] or [(1, 1)]
+    size = GIL_THRESHOLD // max(1, sum(map(min, shapes))) + 1
+    batches = [
+        Batch(tuple(jobs[i : i + size]), read, work.device) for i in range(0, len(jobs), size)
+    ]
+    task_bytes = 4 * 8 * max(rows * columns for rows, columns in shapes)
+    done = 0
+    with closing(executor.map(read_batch, batches, task_bytes)) as results:
+        for readings in results:
+            yield readings
+            done += len({reading.path for reading in readings})
+            if work.progress:
+                work.progress(done, len(jobs))
 
 
 def read_batch(batch: Batch) -> list[Reading]:

@@ -50,21 +50,15 @@ class Fused:
 
     def slice(self, part: str) -> Slice:
         usual = TABLE["fused"].get(self.projection.module, {"layout": "stacked"})
-        known = model_row(self.config)
+        known = {} if usual.get("sure") or self.options.layout else model_row(self.config)
         layout = self.options.layout or known.get("layout") or usual["layout"]
-        if usual.get("sure"):
-            known = {}
-            layout = (
-                usual["layout"] if usual["layout"] == "latent" else self.options.layout or "stacked"
-            )
         axis = self._axis(usual)
-        widths = self._latent_widths() if layout == "latent" else self._widths(axis)
-        if self.options.layout:
-            known = {}
+        latent = usual["layout"] == "latent"
+        widths = self._latent_widths() if latent else self._widths(axis)
 
         blocks = 1
-        if layout != "stacked":
-            blocks = known.get("blocks") or self._blocks(widths, layout)
+        if latent or layout == "per-head":
+            blocks = known.get("blocks") or self._blocks(widths, latent)
         if blocks > MAX_HEADS or any(width % blocks for width in widths.values()):
             raise self._misfit(f"{blocks} heads")
         order = [name for name in known.get("order", "qkv") if name in widths]
@@ -128,11 +122,11 @@ class Fused:
             raise self._misfit(f"a V of {v} outputs")
         return {"k": self.shape[0] - v, "v": v}
 
-    def _blocks(self, widths: dict[str, int], layout: str) -> int:
+    def _blocks(self, widths: dict[str, int], latent: bool) -> int:
         if not (heads := self._heads()):
             raise self._unknown_heads("Q, K and V")
         if "q" not in widths:
-            return heads if layout == "latent" else self.options.kv_heads or heads
+            return heads if latent else self.options.kv_heads or heads
         group = widths["q"] // widths["k"]
         if heads % group or widths["q"] % heads:
             raise self._misfit(f"{heads} heads")

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from specstop.checkpoints import lora
-from specstop.checkpoints.discovery import Candidate, find_run
+from specstop.checkpoints.candidates import Candidate
+from specstop.checkpoints.discovery import find_run
 from specstop.checkpoints.formats import nesting, read_checkpoint
 from specstop.checkpoints.formats.tensor import SAVE_AGAIN, Files, parsing
 from specstop.checkpoints.model import Model
@@ -51,15 +52,19 @@ def _side_file(candidate: Candidate, name: str) -> dict[str, Any]:
 def _load(candidate: Candidate, options: ReadOptions, files: Files) -> Model:
     if candidate.weights is None:
         raise CheckpointError("holds no model weights.", SAVE_AGAIN)
+    if candidate.rivals:
+        raise MatrixError(
+            f"holds several weight files: {', '.join((candidate.weights.name, *candidate.rivals))}.",
+            f"pick one with --glob, as in --glob '*/{candidate.weights.name}'.",
+        )
     contents = read_checkpoint(candidate.weights, files, options.within)
     if (ranks := max(candidate.ranks, contents.numbers.get("mp_world_size", 1))) > 1:
         raise MatrixError(
             f"holds one tensor-parallel shard of each matrix, out of {ranks:.0f}.", CONSOLIDATE
         )
     state = _side_file(candidate, "trainer_state.json")
-    numbers = contents.numbers | nesting.numbers(
-        {k: state.get(k) for k in ("epoch", "global_step")}
-    )
+    own = {key: state.get(key) for key in ("epoch", "global_step")}
+    numbers = contents.numbers | nesting.numbers({"trainer_state": own})
     given = read_config(options.config) if options.config else {}
     adapter = given if "peft_type" in given else _side_file(candidate, "adapter_config.json")
     config = given if given and given is not adapter else _side_file(candidate, "config.json")

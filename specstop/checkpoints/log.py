@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 
 from specstop.checkpoints.positions import Stamp, arrange
-from specstop.checkpoints.reading import Reading
+from specstop.checkpoints.reading import FAILURE, Reading
 from specstop.checkpoints.selection import MatrixInfo, Target
 from specstop.checkpoints.storage import URL, Location, PathLike, cause, locate
 from specstop.errors import CheckpointError, LogError
@@ -41,6 +41,8 @@ class Log:
 
     def add(self, line: Line) -> None:
         slot = (line.options, *line.reading.slot)
+        if not line.dropped:  # whatever failed for this file before is settled
+            self.lines.pop((*slot[:-1], FAILURE), None)
         self.lines.pop(slot, None)  # so that the order is that of the latest lines
         self.lines[slot] = line
 
@@ -106,11 +108,12 @@ def encode(line: Line) -> dict[str, Any]:
         "options": line.options,
         "file": {"version": reading.version, "modified": reading.modified},
     }
+    if reading.error:
+        record |= {"skipped": reading.error.message, "hint": reading.error.hint}
     if line.dropped:
         return record | {"dropped": True}
     if reading.matrix is None or reading.eigenvalues is None:
-        assert reading.error
-        return record | {"skipped": reading.error.message, "hint": reading.error.hint}
+        return record
     record["matrix"] |= asdict(reading.matrix) | {"name": target.name}
     return record | {"notes": reading.notes, "eigenvalues": reading.eigenvalues.tolist()}
 
@@ -144,13 +147,14 @@ def decode(record: dict[str, Any], source: object) -> Line:
             raise ValueError("these are not the eigenvalues of that shape")
         cut, assumed = _typed(about["slice"], str, None), _typed(about["assumed"], str, None)
         matrix = MatrixInfo(target.label, key, shape, cut, assumed, _typed(about["dtype"], str))
-    elif not record.get("dropped"):
+    elif "skipped" in record or not record["dropped"]:
         error = CheckpointError(_typed(record["skipped"], str), _typed(record["hint"], str, None))
     stamp = Stamp(
         _typed(record["epoch"], int, float, None),
         _typed(record["step"], int, None),
         _typed(record["number"], int, None),
         bool(record["from_zero"]),
+        bool(record["by_step"]),
     )
     reading = Reading(
         _typed(record["path"], str),

@@ -20,6 +20,10 @@ TITLE_ROWS = 20
 Row = dict[str, float]
 
 
+class NoSuchMetricError(MetricsError):
+    """The file is sound, but lacks the column."""
+
+
 @dataclass(frozen=True)
 class Table:
     """Numeric columns by plain name (`val_loss`); `epoch` and `step` are among them."""
@@ -38,7 +42,7 @@ class Table:
         wanted = re.compile(re.escape(plain_name(metric))) if metric else VALIDATION_LOSS
         name = next((name for name in self.columns if wanted.fullmatch(name)), None)
         if name is None:
-            raise MetricsError(
+            raise NoSuchMetricError(
                 f"{self.source} has no values for {metric or 'a validation loss'}.",
                 f"pass --metric with one of: {', '.join(self.columns[:15]) or 'none found'}.",
             )

@@ -16,8 +16,16 @@ _NOISE = re.compile(
     r"|(?:loss|acc|accuracy|bleu|ppl|score|lr|seed|rank|fold|(?<![a-z])(?:v|fp|bf|bs))[-_=]?\d+",
     re.IGNORECASE,
 )
-EPOCH_KEYS = ("epoch", "current_epoch", "epoch_num", "train_state.epoch", "meta.epoch")
+EPOCH_KEYS = (
+    "trainer_state.epoch",
+    "epoch",
+    "current_epoch",
+    "epoch_num",
+    "train_state.epoch",
+    "meta.epoch",
+)
 STEP_KEYS = (
+    "trainer_state.global_step",
     *("global_step", "global_steps", "step", "iter_num", "iteration", "iter", "num_updates"),
     *("optimizer_history.num_updates", "train_state.step", "meta.iter"),
 )
@@ -31,6 +39,7 @@ class Stamp:
     step: int | None = None
     number: int | None = None
     from_zero: bool = False  # the epoch is the index of the one just run, as in Lightning
+    by_step: bool = False  # the name counts steps, whatever epoch the loop was in
 
     def __bool__(self) -> bool:
         return (self.epoch, self.step, self.number) != (None, None, None)
@@ -112,6 +121,7 @@ def completed(stamp: Stamp, numbers: Mapping[str, float]) -> Stamp:
         step if stamp.step is None else stamp.step,
         stamp.number,
         stamp.from_zero or lightning,
+        by_step=stamp.epoch is None and stamp.step is not None and EPOCH_KEYS[0] not in numbers,
     )
 
 
@@ -125,8 +135,10 @@ def arrange(stamps: Sequence[Stamp]) -> tuple[str, list[Place], bool]:
         "step": [s.step for s in stamps],
         "number": [s.number for s in stamps],
     }
+    if stamps and all(stamp.by_step or stamp.epoch is None for stamp in stamps):
+        columns["epoch"] = []
     kind = max(columns, key=lambda name: len(set(columns[name]) - {None}))
-    positions = [None if value is None else int(value) for value in columns[kind]]
+    positions = [None if v is None else int(v) for v in columns[kind] or [None] * len(stamps)]
     known = sorted({position for position in positions if position is not None})
     unit = kind
     if kind == "number":

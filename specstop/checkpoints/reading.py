@@ -11,6 +11,8 @@ from specstop.checkpoints.selection import MatrixInfo, Target
 from specstop.errors import MatrixError, RunError, SpecstopError
 from specstop.spectral.spectrum import Floats
 
+FAILURE = "failure"
+
 
 @dataclass(frozen=True, eq=False)
 class Reading:
@@ -28,9 +30,13 @@ class Reading:
     notes: tuple[str, ...] = ()
 
     @property
-    def slot(self) -> tuple[str, str, Stamp | None]:
-        """A later reading of the same slot replaces an earlier one."""
-        return self.target.identity, self.path, None if self.numbered else self.stamp
+    def slot(self) -> tuple[str, str, Stamp | str | None]:
+        """A later reading of the same slot replaces an earlier one.
+
+        A failure replaces no spectrum: it may come from a checkpoint that is being deleted.
+        """
+        which = FAILURE if self.error else None if self.numbered else self.stamp
+        return self.target.identity, self.path, which
 
     def same_spectrum(self, other: "Reading") -> bool:
         ours, theirs = self.eigenvalues, other.eigenvalues
@@ -51,7 +57,8 @@ class Series:
 
 def assemble(readings: Iterable[Reading]) -> Series:
     ordered = sorted(readings, key=_natural)
-    good = [reading for reading in ordered if reading.error is None]
+    broken = {reading.path for reading in ordered if reading.error and reading.numbered}
+    good = [r for r in ordered if r.error is None and r.path not in broken]
     numbered = [reading for reading in good if reading.numbered]
     # Beside a numbered series, a file such as train.bin that fails was never a checkpoint.
     failed = [r for r in ordered if r.error is not None and (r.numbered or not numbered)]
@@ -118,3 +125,21 @@ def _check_shapes(readings: list[Reading]) -> None:
                 f"to {matrix.shape} in {path}.",
                 "these are different models: pick one run with --glob.",
             )
+
+
+def abandoned(fresh: list[Reading], older: list[Reading]) -> list[Reading]:
+    """Those of `older` that a restart has replaced: a newer checkpoint lies no later in the run."""
+    stale: dict[Reading, None] = {}
+    for new in (reading for reading in fresh if reading.error is None):
+        identity = new.target.identity
+        peers = [old for old in older if old.error is None and old.target.identity == identity]
+        later = [
+            old
+            for old in peers
+            if new.modified > old.modified
+            and new.stamp.is_no_later_than(old.stamp)
+            and (new.numbered or not old.numbered)
+        ]
+        if later and not any(map(new.same_spectrum, peers)):  # a copy is no restart
+            stale |= dict.fromkeys(later)
+    return list(stale)

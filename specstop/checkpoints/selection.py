@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from specstop.checkpoints.names import NAME, plain_key
 from specstop.errors import CheckpointError, MatrixError, SpecstopError
@@ -53,7 +54,7 @@ class Target:
         """How to ask for it by key."""
         return f"{self.key}:{self.part}" if self.part else self.key
 
-    @property
+    @cached_property
     def identity(self) -> str:
         return plain_key(self.key) + (f":{self.part}" if self.part else "")
 
@@ -71,8 +72,8 @@ def choose(request: str | None, offered: Sequence[Target]) -> Target:
             request = DEFAULTS[0]  # there is an encoder, so its absence needs saying
     found = [target for target in offered if target.name == request.lower()]
     ambiguous = any(target.ambiguous for target in found)
+    key, part = _split(request)
     if not found:
-        key, part = _split(request)
         found = [t for t in offered if t.key == key and _is_part(t, part)] or [
             t for t in offered if plain_key(t.key) == plain_key(key) and _is_part(t, part)
         ]
@@ -81,6 +82,11 @@ def choose(request: str | None, offered: Sequence[Target]) -> Target:
             f"has several matrices that could be {request}, so the choice is ambiguous:\n"
             + _listing([target.raw for target in found]),
             "pass the key of the one you mean as --matrix KEY.",
+        )
+    if not found and part and any(target.key == key for target in offered):
+        raise MatrixError(
+            f"has {key!r}, but it is not known to be a fused tensor that holds {part.upper()}.",
+            "pass the key alone, or say how it is fused with --layout stacked|per-head.",
         )
     if not found:
         raise _unknown(request, offered)

@@ -7,12 +7,13 @@ from itertools import takewhile
 from typing import Unpack
 
 from specstop.analysis.options import Options, split
+from specstop.analysis.request import Request
 from specstop.analysis.results import ScanResult
 from specstop.analysis.scan import scan_result
-from specstop.analysis.source import Request, Source, abandoned
+from specstop.analysis.source import Source
 from specstop.analysis.subject import Fits, subject
 from specstop.checkpoints.discovery import NoCheckpointsError
-from specstop.checkpoints.reading import Reading
+from specstop.checkpoints.reading import Reading, abandoned
 from specstop.checkpoints.selection import is_pattern
 from specstop.checkpoints.storage import PathLike
 from specstop.dynamics.rules import replay
@@ -87,7 +88,7 @@ class _Follower:
         self._fits = Fits(settings)
         self._fed: list[Reading] = []
         self._said: set[str] = set()
-        self._versions: dict[str, str] = {}
+        self._seen: set[tuple[str, str]] = set()
         # For a checkpoint that is unreadable: the readings that existed before it appeared.
         self._older_than: dict[str, list[Reading]] = {}
 
@@ -100,23 +101,30 @@ class _Follower:
         source = self._source
         self._notice_restart(source.logged(), source.refresh())
         readings = source.readings()
-        series = source.assemble(readings)
-        if not series.placed and not series.failed:
-            return
-        moving = [r for r in readings if self._versions.get(r.path) != r.version]
-        self._versions = {reading.path: reading.version for reading in readings}
+        moving = {r for r in readings if (r.path, r.version) not in self._seen}
+        self._seen = {(reading.path, reading.version) for reading in readings}
+        # What was read of a checkpoint stands while it is being deleted or written again.
+        read = {reading.path for reading in readings if reading.error is None}
+        readings = [r for r in readings if r.error is None or r.path not in read]
         # Keep the order: what follows a checkpoint that is still being written waits for it.
-        had_epochs = bool(self._fed) and self._fed[-1].stamp.epoch is not None
-        unfinished = [r for r in moving if r.error or (had_epochs and r.stamp.epoch is None)]
-        if unfinished:
-            ready = [
-                r
-                for r in readings
-                if not any(u.stamp.is_no_later_than(r.stamp) for u in unfinished)
+        has_epochs = bool(self._fed) and self._fed[-1].stamp.epoch is not None
+        unfinished = [
+            r
+            for r in readings
+            if r in moving and (r.error or (has_epochs and r.stamp.epoch is None))
+        ]
+        series = source.assemble(
+            [
+                reading
+                for reading in readings
+                if reading not in unfinished
+                and not any(late.stamp.is_no_later_than(reading.stamp) for late in unfinished)
             ]
-            series = source.assemble([r for r in ready if r not in unfinished])
-            if not series.placed:
-                return
+        )
+        if not series.placed:
+            for reading in series.failed:
+                self.notify(f"Waiting: {reading.path} {reading.error and reading.error.message}")
+            return
         whole = subject(source, series)
         for skipped in whole.skipped:
             self.notify(f"{skipped.path} {skipped.reason}; it will be tried again.")

@@ -40,6 +40,8 @@ def found(root, **options):
         ("model_{n}.safetensors", "epoch"),
         ("2024-01-0{down}_ckpt_{n}.pt", "epoch"),
         ("checkpoint{n}.pt", "epoch"),
+        ("my-model_{n}.pt", "epoch"),
+        ("model_and_optimizer_epoch{n}.pt", "epoch"),
         ("checkpoint-{n}.pth.tar", "epoch"),
         ("iter_{n:07}.pt", "step"),
         ("checkpoint-{n}/model.safetensors", "step"),
@@ -68,6 +70,7 @@ def test_copies_and_other_files_do_not_count(tmp_path):
         write(tmp_path, f"epoch_{n}.pt", n, epoch=n)
         write(tmp_path, f"epoch_{n}_ema.pt", 50 + n)
         write(tmp_path, f"optimizer_{n}.pt", 60 + n)
+        write(tmp_path, f"predictions_{n}.pt", 70 + n)
     for name, n in (("best.pt", 2), ("last.pt", 3), ("best_epoch_2.pt", 2), ("final/model.pt", 3)):
         write(tmp_path, name, n, epoch=n)
     write(tmp_path, "model.safetensors", 3)
@@ -76,6 +79,33 @@ def test_copies_and_other_files_do_not_count(tmp_path):
     assert found(tmp_path) == ("epoch", [(1, 1), (2, 2), (3, 3)])
     write(tmp_path, "last.pt", 4, epoch=4)
     assert found(tmp_path)[1][-1] == (4, 4)
+
+
+def test_a_checkpoint_marked_best_counts_if_it_is_no_copy(tmp_path):
+    for name, n in (
+        ("epoch_1.pt", 1),
+        ("epoch_2_best.pt", 2),
+        ("epoch_3.pt", 3),
+        ("best_e4.pt", 3),
+    ):
+        write(tmp_path, name, n)
+    assert found(tmp_path) == ("epoch", [(1, 1), (2, 2), (3, 3)])
+
+
+def test_names_that_count_steps_win_over_the_epoch_inside(tmp_path):
+    for n in (1, 2):
+        write(tmp_path, f"step_{n}00.pt", n, epoch=n)
+    assert found(tmp_path) == ("step", [(100, 1), (200, 2)])
+    assert specstop.fit(tmp_path, at=200)[0].epoch == 2
+
+
+def test_a_folder_with_several_models_asks_which(tmp_path):
+    for n in (1, 2):
+        write(tmp_path, f"epoch_{n}/student.pt", n)
+        write(tmp_path, f"epoch_{n}/teacher.pt", 10 + n)
+    with pytest.raises(MatrixError, match=r"student.pt, teacher.pt"):
+        specstop.scan(tmp_path)
+    assert found(tmp_path, glob="*/teacher.pt") == ("epoch", [(1, 11), (2, 12)])
 
 
 def test_fractional_epochs_make_a_run_count_steps(tmp_path):

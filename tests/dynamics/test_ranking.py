@@ -18,4 +18,5 @@ def test_the_score_is_over_the_later_half():
 
 def test_shares_tie_within_a_tenth_and_then_steadiness_decides():
     ranked = [Score(0.96, 9), Score(0.86, 0.1), Score(0.94, 0.2), Score(0.9, None), Score(0.2, 0)]
-    assert sorted(ranked[::-1], key=lambda found: found.order) == ranked
+    worst_first = ranked[::-1]
+    assert sorted(worst_first, key=lambda found: found.order) == ranked

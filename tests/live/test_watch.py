@@ -11,7 +11,7 @@ from tests.support.models import SPECTRA
 from tests.support.planted import write_checkpoint, write_run
 from tests.support.processes import python
 
-# For each epoch that it is sent: half a file, a pause, the rest; only the last three are kept.
+# For each epoch that it is sent: half a file, a pause, the rest; then the one before is deleted.
 WRITER = """
 import sys, time, pathlib
 source, run = map(pathlib.Path, sys.argv[1:])
@@ -23,7 +23,7 @@ for line in sys.stdin:
         file.write(data[: len(data) // 2])
         time.sleep(0.04)
         file.write(data[len(data) // 2 :])
-    (run / f"epoch_{int(line) - 3}.safetensors").unlink(missing_ok=True)
+    (run / f"epoch_{int(line) - 1}.safetensors").unlink(missing_ok=True)
 """
 
 
@@ -50,7 +50,7 @@ def test_a_rotating_writer_is_followed_through_a_kill(planted, replayed, tmp_pat
         with python(*words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as watcher:
             last = follow(watcher, range(1, decided + 1), already=12)
             assert watcher.wait(60) == 0
-    assert last["verdict"]["position"] == position < decided - 2
+    assert last["verdict"]["position"] == position < decided
     assert "has been deleted" in last["warnings"][-1]
     assert (run / last["warnings"][-1].split("left is ")[1].split()[0]).exists()
 
@@ -109,6 +109,33 @@ def test_a_broken_checkpoint_holds_nothing_up(tmp_path, monkeypatch):
     run = write_run(tmp_path, {1: SPECTRA[1], 3: SPECTRA[3]})
     (run / "epoch_2.safetensors").touch()
     assert watch_with(run, [lambda: None], monkeypatch) == [[1], [1, 3]]
+
+
+def test_a_folder_that_is_written_and_deleted_file_by_file_loses_nothing(tmp_path, monkeypatch):
+    def weights(epoch):
+        folder = tmp_path / f"checkpoint-{epoch}0"
+        write_checkpoint(folder, epoch, SPECTRA[epoch]).rename(folder / "model.safetensors")
+
+    def state(epoch):
+        text = json.dumps({"epoch": epoch, "global_step": 10 * epoch})
+        (tmp_path / f"checkpoint-{epoch}0/trainer_state.json").write_text(text)
+
+    first = tmp_path / "checkpoint-10"
+    steps = [
+        lambda: (weights(1), state(1)),
+        lambda: weights(2),
+        lambda: state(2),
+        (first / "trainer_state.json").unlink,
+        (first / "model.safetensors").unlink,
+        first.rmdir,
+        lambda: (weights(3), state(3)),
+    ]
+    assert watch_with(tmp_path, steps, monkeypatch, log=tmp_path / "log.jsonl") == [
+        [1],
+        [1, 2],
+        [1, 2, 3],
+    ]
+    assert [row.position for row in specstop.scan(tmp_path / "log.jsonl")] == [1, 2, 3]
 
 
 def test_one_file_that_is_written_over_makes_a_history(tmp_path, monkeypatch):
