@@ -53,8 +53,9 @@ def _load(candidate: Candidate, options: ReadOptions, files: Files) -> Model:
     if candidate.weights is None:
         raise CheckpointError("holds no model weights.", SAVE_AGAIN)
     if candidate.rivals:
+        names = ", ".join((candidate.weights.name, *candidate.rivals))
         raise MatrixError(
-            f"holds several weight files: {', '.join((candidate.weights.name, *candidate.rivals))}.",
+            f"holds several weight files: {names}.",
             f"pick one with --glob, as in --glob '*/{candidate.weights.name}'.",
         )
     contents = read_checkpoint(candidate.weights, files, options.within)

@@ -68,9 +68,9 @@ def _whole(value: float | None) -> float | None:
 def _labelled(label: str, text: str) -> int | None:
     text = re.sub(r"(?<=[a-z])(?=epoch|step|Epoch|Step|Iter)|(?<=\d)(?=epoch|step)", "_", text)
     text = re.sub(r"\d(\.\d+)?e-\d+", "", text)  # a rate such as 3e-4
-    found = re.search(rf"(?<![a-zA-Z\d])(?i:{label})[-_= ]?(\d{{1,15}})(k(?![a-z]))?", text)
-    if found:
-        return int(found[1]) * (1000 if found[2] else 1)
+    after = re.findall(rf"(?<![a-zA-Z\d])(?i:{label})[-_= ]?(\d{{1,15}})(k(?![a-z]))?", text)
+    if after:  # settings such as epochs100 come before the position
+        return int(after[-1][0]) * (1000 if after[-1][1] else 1)
     words = "|".join(word for word in label.split("|") if len(word) > 2)
     found = re.search(rf"(?<![\d.])(\d{{1,15}})[-_]*(?i:{words})(?![a-zA-Z\d])", text)
     return int(found[1]) if found else None

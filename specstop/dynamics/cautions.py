@@ -29,7 +29,7 @@ def cautions(run: Trajectory, decision: Decision, settings: Settings) -> dict[st
             f"The eigenvalues grew {phases.growth - 1:.0%} over the last third. "
             "In our study such runs were often overfitting or still improving."
         )
-    if phases.second is not None and phases.third is not None:
+    if phases.second is not None and phases.third is not None and not phases.x_min_rose:
         second, third = (run.points[start].time for start in (phases.second, phases.third))
         if third < SHORT_SECOND_PHASE * second:
             found["short Phase II"] = "Phase II was short, as in our study's worst stops."

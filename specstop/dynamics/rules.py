@@ -132,9 +132,7 @@ def _window(run: Trajectory, phases: Phases, settings: Settings) -> Outcome:
 def _moved(phases: Phases) -> str:
     if phases.movement is None:
         return "it is back near where it began"
-    return (
-        f"lately it moved {phases.movement:.0%} as far as in all (settled is under {SETTLED:.0%})"
-    )
+    return f"in the last third it moved {phases.movement:.0%} of its range (limit {SETTLED:.0%})"
 
 
 def _why_not_yet(phases: Phases) -> str:

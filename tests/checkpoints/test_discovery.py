@@ -41,6 +41,7 @@ def found(root, **options):
         ("2024-01-0{down}_ckpt_{n}.pt", "epoch"),
         ("checkpoint{n}.pt", "epoch"),
         ("my-model_{n}.pt", "epoch"),
+        ("epochs100_epoch{n}.pt", "epoch"),
         ("model_and_optimizer_epoch{n}.pt", "epoch"),
         ("checkpoint-{n}.pth.tar", "epoch"),
         ("iter_{n:07}.pt", "step"),

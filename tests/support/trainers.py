@@ -65,11 +65,14 @@ def sharded_eigenvalues():
 
     model = Planted()
     model.plant(30)
+    wrapped = specstop.Monitor(torch.nn.parallel.DistributedDataParallel(model))
+    wrapped.update(30)
     attention = model.encoder["layers"][0]["self_attn"]["v_proj"]
     fully_shard(attention, mesh=init_device_mesh("cpu", (2,)))
     assert attention.weight.to_local().shape == (32, 64)
     monitor = specstop.Monitor(model)
     monitor.update(30)
+    assert wrapped.latest.fit == monitor.latest.fit
     return monitor.latest.eigenvalues.tolist()
 
 

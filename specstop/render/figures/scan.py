@@ -58,7 +58,7 @@ def scan_figure(result: ScanResult) -> Figure:
         for name, colour, dashes in zip(
             names, style.PALETTE, ["--", "-", ":", "-."] * 2, strict=False
         ):
-            axes.plot(*curves[name], color=colour, linestyle=dashes, label=literal(name, 24))
+            line(axes, *curves[name], colour, linestyle=dashes, label=literal(name, 24))
         axes.set_ylabel(label)
         axes.legend(ncols=2)
     _mark_choices(figure, panels[3:], result)

@@ -92,8 +92,8 @@ def _curves(axes: Axes, x: Floats, grid: Floats, labels: dict[int, str], name: s
     others = [row for row in range(len(grid)) if row not in labels]
     if others:
         faint = max(0.08, min(0.6, 12 / len(others)))
-        drawn = axes.plot(x, grid[others].T, color=style.GREY, lw=0.6, alpha=faint, rasterized=True)
-        drawn[0].set_label(f"{len(others)} others")
+        axes.plot(x, grid[others].T, color=style.GREY, lw=0.6, alpha=faint, rasterized=True)
+        axes.plot([], color=style.GREY, lw=0.6, label=f"{len(others)} others")
     for (row, label), colour in zip(labels.items(), style.PALETTE, strict=False):
         line(axes, x, grid[row], colour, label=label)
     axes.set_ylabel(name)
