@@ -15,6 +15,7 @@ VALIDATION = r"(?:val|valid|validation|eval|dev)"
 VALIDATION_LOSS = re.compile(rf"{VALIDATION}_?loss(_epoch)?|loss_{VALIDATION}")
 HIGHER_IS_BETTER = re.compile(r"(?<![a-z])(acc|accuracy|bleu|rouge\w*|f1|auc|chrf|top\d|score)\b")
 MISSING = ("", "nan", "na", "n/a", "#n/a", "none", "null", "-", "–", "—")
+POSITIONS = ("epoch", "step")
 TITLE_ROWS = 20
 
 Row = dict[str, float]
@@ -35,7 +36,7 @@ class Table:
     @property
     def columns(self) -> list[str]:
         names = dict.fromkeys([*(name for row in self.rows for name in row), *self.unreadable])
-        return [name for name in names if name not in ("epoch", "step")]
+        return [name for name in names if name not in POSITIONS]
 
     def pick(self, metric: str | None) -> str:
         """The column that --metric names, or the validation loss."""
@@ -99,29 +100,30 @@ def _from_json(source: str, text: str) -> Table:
     return Table(source, rows, {})
 
 
+def _header(lines: list[str]) -> tuple[int, str, list[str]]:
+    """The line, separator and names of the widest early row that names an epoch or step."""
+    found = []
+    for index, line in enumerate(lines[:TITLE_ROWS]):
+        below = "".join(lines[index + 1 : index + 2])
+        # Spaces separate columns only where the next row has as many; otherwise this is a title.
+        spaced = [" "] if len(line.split()) == len(below.split()) else []
+        for separator in [mark for mark in ",;\t|" if mark in line] or spaced:
+            names = [plain_name(cell) for cell in next(_cells([line], separator), [])]
+            if len(names) > 1 and set(POSITIONS) & set(names):
+                found.append((index, separator, names))
+    if not found:
+        raise ValueError("no row names an epoch or step column")
+    return max(found, key=lambda header: sum(map(bool, header[2])))
+
+
 def _from_csv(source: str, text: str) -> Table:
     lines = text.splitlines()
-    # The header is the row, under some separator, that has a position and the most columns.
-    headers = [
-        (sum(map(bool, names)), -number, separator, names)
-        for number, line in enumerate(lines[:TITLE_ROWS])
-        for separator in (",", ";", "\t", "|", " ")
-        if separator != " " or not re.search("[,;\t|]", line)
-        for names in [[plain_name(cell) for cell in next(_cells([line], separator), [])]]
-        if len(names) > 1 and {"epoch", "step"} & set(names)
-        if separator != " " or len("".join(lines[number + 1 : number + 2]).split()) == len(names)
-    ]
-    if not headers:
-        raise ValueError("no row names an epoch or step column")
-    _, negated, separator, names = max(headers)
+    top, separator, names = _header(lines)
     rows: list[Row] = []
     unreadable: dict[str, str] = {}
-    for number, cells in enumerate(_cells(lines[1 - negated :], separator), 2 - negated):
-        if not any(
-            re.fullmatch(r"'?[\d\s.,']*\d[\s]*", c)
-            for n, c in zip(names, cells, strict=False)
-            if n in ("epoch", "step")
-        ):
+    for number, cells in enumerate(_cells(lines[top + 1 :], separator), top + 2):
+        places = [cell for name, cell in zip(names, cells, strict=False) if name in POSITIONS]
+        if not any(re.match(r"['\s]*\d", cell) for cell in places):
             continue  # an empty row, a repeated header, a note or a total
         if any(cell.strip() for cell in cells[len(names) :]):
             raise ValueError(f"line {number} has more cells than the header (decimal commas?)")

@@ -8,6 +8,7 @@ from specstop.analysis.backtest import BacktestResult
 from specstop.analysis.matrices import Listed
 from specstop.analysis.results import Checkpoint, FitResult, ScanResult
 from specstop.analysis.survey import SurveyResult
+from specstop.checkpoints.names import NAME
 from specstop.dynamics.backtest import METHODS, MODES, Summary, Trial
 from specstop.dynamics.rules import PLATEAU_NOTE
 from specstop.render import wording
@@ -162,19 +163,12 @@ def calibration(result: Calibration) -> list[str]:
 
 def matrices(listed: Sequence[Listed]) -> list[str]:
     """Keys stay whole so that they can be copied; a row that is too long takes a second line."""
-    rows = [
-        (
-            shorten(m.name, 12) if m.name[:3] in ("en.", "de.") and m.key not in m.name else "",
-            wording.shape(m),
-            m.dtype,
-        )
-        for m in listed
-    ]
-    header, *starts = table(("name", "shape", "dtype", ""), [(*row, "") for row in rows], left=4)
+    rows = [(m.name if NAME.fullmatch(m.name) else None, wording.shape(m), m.dtype) for m in listed]
+    header, *starts = table(("name", "shape", "dtype"), rows, left=3)
     indent = max(map(len, (header, *starts))) + 2
     lines = [header.ljust(indent) + "key and slice"]
     for start, m in zip(starts, listed, strict=True):
-        key = m.name if m.key in m.name else m.key
+        key = m.key if NAME.fullmatch(m.name) else m.name  # which then ends in its part, as in :v
         cut = f" [{m.slice}{', assumed' * bool(m.assumed)}]" if m.slice else ""
         text = safe(key + cut + " [unreadable]" * bool(m.problem))
         if indent + len(text) <= WIDTH:
