@@ -10,6 +10,7 @@ from specstop.render.figures import style
 from specstop.render.figures.style import floats, line, literal
 
 PHASE_COLOURS = {"I": style.GREY, "II": style.SKY, "III": style.ORANGE}
+LEGEND_ABOVE = {"loc": "lower right", "bbox_to_anchor": (1, 1), "ncols": 3, "borderaxespad": 0, "borderpad": 0.1}
 
 
 def scan_figure(result: ScanResult) -> Figure:
@@ -23,7 +24,7 @@ def scan_figure(result: ScanResult) -> Figure:
         }.items()
         if names
     }
-    figure = Figure(figsize=(6.5, 1.0 + 1.3 * (4 + len(groups))))
+    figure = Figure(figsize=(6.5, 1.0 + 1.4 * (4 + len(groups))))
     panels = figure.subplots(4 + len(groups), sharex=True)
     figure.suptitle(f"{literal(result.matrix.name, 40)}: {wording.headline(result)}")
     x = floats(row.position or 0 for row in result)
@@ -47,7 +48,7 @@ def scan_figure(result: ScanResult) -> Figure:
     )
     panels[2].set_ylabel("KS distance")
     panels[2].set_title(rf"at $x_\min$ = {result.settings.x_min:.3g}", pad=2)
-    panels[2].legend(ncols=2)
+    panels[2].legend(**LEGEND_ABOVE)
     panels[3].axhline(0, color=style.GREY, linewidth=0.6)
     line(panels[3], x, floats(i.value if i else None for i in found), style.BLUE)
     panels[3].set_ylabel(r"$d^* - \tilde d$")
@@ -60,7 +61,7 @@ def scan_figure(result: ScanResult) -> Figure:
         ):
             line(axes, *curves[name], colour, linestyle=dashes, label=literal(name, 24))
         axes.set_ylabel(label)
-        axes.legend(ncols=2)
+        axes.legend(**LEGEND_ABOVE)
     _mark_choices(figure, panels[3:], result)
     style.position_axis(panels[-1], result.unit)
     figure.align_ylabels()
