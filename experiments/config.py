@@ -15,7 +15,7 @@ class Config:
     """One row of configurations.csv."""
 
     name: str
-    split: str  # dev | test | sample
+    split: str  # dev | test | retest | sample: see docs/evidence.md
     task: str  # translate | lm | classify | finetune
     width: int
     depth: int  # layers in each stack

@@ -14,7 +14,7 @@ from statistics import median
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from experiments.config import HERE, LOGS, Config, configurations
+from experiments.config import HERE, LOGS, SAMPLE, Config, configurations
 from experiments.nulls import NULLS, decide_on_null
 from specstop.analysis.backtest import RunTrials, try_rules
 from specstop.analysis.request import Request
@@ -58,6 +58,12 @@ def study(config: Config) -> Studied:
     ruled = {rule: replace(settings, rule=rule) for rule in ("window", "peak")}
     signs = {rule: set(cautions(run, decide(run, own), own)) for rule, own in ruled.items()}
     return Studied(config, *tried, decide(run, settings).outcome.reason_code, signs)
+
+
+def held_out_and_rest(runs: list[Studied]) -> tuple[list[Studied], list[Studied]]:
+    """The runs that had no say in the rule, and those that had."""
+    held_out = [run for run in runs if run.config.split == "retest"]
+    return held_out, [run for run in runs if run.config.split != "retest"]
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -145,12 +151,10 @@ def runs_table(runs: list[Studied]) -> str:
 
 def signs_table(runs: list[Studied]) -> str:
     rows = []
-    for rule, sign in (("window", "growing"), ("window", "short Phase II"), ("peak", "early peak")):
-        for split in ("dev", "test"):
-            chosen = [
-                r for r in runs if r.config.split == split and r.trial(rule).regret is not None
-            ]
-            if sign == "short Phase II":
+    for rule, sign in (("window", "growing"), ("window", "unseen start"), ("peak", "early peak")):
+        for split, part in zip(("test", "tuning"), held_out_and_rest(runs), strict=True):
+            chosen = [r for r in part if r.trial(rule).regret is not None]
+            if sign == "unseen start":
                 chosen = [r for r in chosen if r.trial(rule).status == "stop"]
             cells = []
             for shown in (True, False):
@@ -179,7 +183,7 @@ def null_verdicts() -> dict[str, Counter[str]]:
 
 
 def tables(runs: list[Studied]) -> dict[str, str]:
-    test, dev = ([r for r in runs if r.config.split == split] for split in ("test", "dev"))
+    test, dev = held_out_and_rest(runs)
     flat_test, flat_dev = ([r for r in part if not r.whole.overfits] for part in (test, dev))
     nulls, statuses = null_verdicts(), ("stop", "continue", "inconclusive")
     return {
@@ -203,7 +207,7 @@ def main() -> None:
     parser.add_argument("--check", action="store_true", help="only check that the pages agree")
     check = parser.parse_args().check
     with threadpool_limits(1):
-        runs = [study(c) for c in configurations().values() if c.split in ("dev", "test")]
+        runs = [study(c) for c in configurations().values() if c.name != SAMPLE]
         made = tables(runs)
     marked = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
     pages = {path: path.read_text("utf-8") for path in (PAGE, README)}
@@ -218,7 +222,7 @@ def main() -> None:
         elif fresh != text:
             sys.exit(f"{path.name} disagrees with the logs: run python -m experiments.evidence")
     if not check:
-        tested = [run.whole for run in runs if run.config.split == "test"]
+        tested = [run.whole for run in held_out_and_rest(runs)[0]]
         save(lambda: backtest_figure(tested), PAGE.with_suffix(".png"))
 
 

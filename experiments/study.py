@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import specstop
-from experiments.config import HERE, LOGS, Config, configurations
+from experiments.config import HERE, LOGS, SAMPLE, Config, configurations
 from experiments.train import DATA, train
 
 
@@ -33,7 +33,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=DATA, help="the folder with the corpora")
     arguments = parser.parse_args()
     LOGS.mkdir(exist_ok=True)
-    studied = (config for config in configurations().values() if config.split in ("dev", "test"))
+    studied = (config for config in configurations().values() if config.name != SAMPLE)
     missing = [config for config in studied if not (LOGS / f"{config.name}.csv").exists()]
     with ProcessPoolExecutor(arguments.jobs) as pool:
         for name in pool.map(partial(complete, work=arguments.work, data=arguments.data), missing):

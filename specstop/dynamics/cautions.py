@@ -5,7 +5,6 @@ from specstop.dynamics.trajectory import Trajectory
 from specstop.settings import Settings
 
 GROWTH = 1.2
-SHORT_SECOND_PHASE = 8  # Phase III's start over Phase II's, in time
 
 
 def cautions(run: Trajectory, decision: Decision, settings: Settings) -> dict[str, str]:
@@ -29,8 +28,8 @@ def cautions(run: Trajectory, decision: Decision, settings: Settings) -> dict[st
             f"The eigenvalues grew {phases.growth - 1:.0%} over the last third. "
             "In our study such runs were often overfitting or still improving."
         )
-    if phases.second is not None and phases.third is not None and not phases.x_min_rose:
-        second, third = (run.points[start].time for start in (phases.second, phases.third))
-        if third < SHORT_SECOND_PHASE * second:
-            found["short Phase II"] = "Phase II was short, as in our study's worst stops."
+    if outcome.status is Status.STOP and phases.second in (0, 1):
+        found["unseen start"] = (
+            "The tail had formed by the second checkpoint, as in our study's worst stops."
+        )
     return found

@@ -22,7 +22,7 @@ DOMINANCE = 10.0  # a square random matrix has about 6
 RESHAPED = 0.1
 SETTLED = 0.14
 X_MIN_RISE = 1.25
-MATURITY = 6.0
+MATURITY = 10.0
 
 Flags = NDArray[np.bool_]
 
@@ -41,6 +41,7 @@ class Phases:
     movement: float | None = None  # recent over reach
     growth: float = 1.0  # of the eigenvalues since the look-back
     holding: bool = False  # settled, but in the paper's Phase II
+    young: bool = False  # settled, but too soon after Phase II began
     x_min_rose: bool = False  # which is what began Phase III
 
 
@@ -87,7 +88,7 @@ class _Search:
         starts = motion.look_back
         plateau = _holds_since(settled, starts)
         # A lull soon after the tail has formed is no saturation.
-        mature = self.times[starts] >= MATURITY * (self.times[second - 1] if second else 0)
+        mature = self.times[starts] >= MATURITY * self.times[second]
         last_plateau = np.maximum.accumulate(np.where(plateau, order, -1))
 
         for now in np.flatnonzero((last_plateau >= 0) & (order >= MIN_CHECKPOINTS - 1)).tolist():
@@ -106,7 +107,9 @@ class _Search:
 
         window = self._window(i for i in range(second, count) if reshaped[i])
         holding = bool(plateau[-1]) and self._in_papers_second_phase(count - 1)
-        return self._result(count - 1, window, self._x_min(second, count), holding=holding)
+        young = bool(plateau[-1] and not mature[-1])
+        x_min = self._x_min(second, count)
+        return self._result(count - 1, window, x_min, holding=holding, young=young)
 
     def _in_papers_second_phase(self, now: int) -> bool:
         """The paper's runs went on improving while a power law with α near 2.5 stood still."""

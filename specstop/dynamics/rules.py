@@ -138,6 +138,8 @@ def _moved(phases: Phases) -> str:
 def _why_not_yet(phases: Phases) -> str:
     if phases.holding:
         return "The tail is a stable power law and x_min has not risen: this is still Phase II."
+    if phases.young:
+        return "The spectrum's shape stands still, but too soon after Phase II began to trust."
     if phases.movement is not None and phases.movement < SETTLED:
         return f"The spectrum's shape has not been settled for long enough: {_moved(phases)}."
     return f"The spectrum's shape has not settled: {_moved(phases)}."

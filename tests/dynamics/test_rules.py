@@ -80,6 +80,13 @@ def test_a_slower_run_stops_later_and_a_run_that_still_moves_goes_on():
     assert outline(settling(30, 100))[0] == "continue"
 
 
+def test_a_lull_soon_after_the_tail_has_formed_is_no_stop():
+    status, _, second, third = outline(settling(2, 200))
+    assert status == "stop" and third >= 10 * second
+    early = decide(trajectory(settling(2, 12 * second)), Settings()).outcome
+    assert early.status == "continue" and "too soon" in early.reason
+
+
 def test_a_stop_is_never_taken_back(sample):
     real = {row.position: row.eigenvalues for row in specstop.scan(sample)}
     for spectra in (real, paper_run()):
@@ -134,4 +141,5 @@ def test_signs_of_failure_are_named():
     assert "growing" in signs(settling(30, 100, growth=1.02)) - signs(
         settling(30, 100, growth=0.98)
     )
+    assert "unseen start" in signs(settling(0.7)) - signs(settling(2, 200))
     assert "early peak" in signs(paper_run(), "peak") - signs(paper_run(range(1, 30)), "peak")

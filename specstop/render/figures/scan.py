@@ -10,7 +10,13 @@ from specstop.render.figures import style
 from specstop.render.figures.style import floats, line, literal
 
 PHASE_COLOURS = {"I": style.GREY, "II": style.SKY, "III": style.ORANGE}
-LEGEND_ABOVE = {"loc": "lower right", "bbox_to_anchor": (1, 1), "ncols": 3, "borderaxespad": 0, "borderpad": 0.1}
+LEGEND_ABOVE = {
+    "loc": "lower right",
+    "bbox_to_anchor": (1, 1),
+    "ncols": 3,
+    "borderaxespad": 0,
+    "borderpad": 0.1,
+}
 
 
 def scan_figure(result: ScanResult) -> Figure:
