@@ -22,7 +22,7 @@ def bare(folder: Path) -> dict[str, Any]:
 
     from threadpoolctl import threadpool_limits
 
-    from specstop.execution.resources import usable_cores
+    from specstop.execution.resources import keep_heap_warm, usable_cores
 
     def solve(stack: np.ndarray) -> np.ndarray:
         return np.linalg.eigvalsh(np.stack([w.T @ w for w in stack]))[:, -1]
@@ -30,6 +30,7 @@ def bare(folder: Path) -> dict[str, Any]:
     matrices = np.load(folder / "matrices.npy").astype(np.float64)
     size = 500 // matrices.shape[1] + 1  # a stack of this many releases the GIL
     stacks = [matrices[i : i + size] for i in range(0, len(matrices), size)]
+    keep_heap_warm()
     started = time.perf_counter()
     with threadpool_limits(1), ThreadPoolExecutor(usable_cores()) as pool:
         largest = np.concatenate(list(pool.map(solve, stacks)))

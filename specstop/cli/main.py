@@ -1,5 +1,6 @@
 """The `specstop` command. No module of `cli` imports a numerical library until it runs."""
 
+import gc
 import io
 import os
 import sys
@@ -65,6 +66,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # not every encoding has α
             stream.reconfigure(errors="replace")
+    gc.set_threshold(100_000)  # a pickle makes thousands of objects, and next to no cycles
     try:
         cli(prog_name="specstop")
     except SystemExit as ending:

@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 from threadpoolctl import threadpool_limits
 
-from specstop.execution.resources import worker_count
+from specstop.execution.resources import keep_heap_warm, worker_count
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -30,6 +30,7 @@ class Threads:
         self, work: Callable[[Task], Result], tasks: Sequence[Task], task_bytes: int
     ) -> Generator[Result, None, None]:
         workers = min(len(tasks), self.jobs or worker_count(task_bytes))
+        keep_heap_warm()
         # One BLAS thread a solve: no oversubscription, and the same bits for any worker count.
         # Unlike those of concurrent.futures, this pool's threads do not delay an exit on Ctrl-C.
         with threadpool_limits(1, "blas"), ThreadPool(max(1, workers)) as pool:

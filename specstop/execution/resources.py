@@ -58,3 +58,11 @@ def usable_memory() -> float:
 def worker_count(task_bytes: int) -> int:
     """One for each core, as far as three quarters of the memory reach."""
     return max(1, int(min(usable_cores(), 0.75 * usable_memory() / max(1, task_bytes))))
+
+
+def keep_heap_warm() -> None:
+    """Stop glibc from returning each matrix's memory and faulting it in again for the next.
+
+    It keeps freed blocks up to the size of the largest that it has unmapped, so unmap a large one.
+    """
+    bytes(16 * 2**20)
