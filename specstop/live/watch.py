@@ -79,12 +79,8 @@ class _Follower:
         patience: int,
         notify: Callable[[str], None] | None,
     ) -> None:
-        self._source, self._settings, self._patience, self._notify = (
-            source,
-            settings,
-            patience,
-            notify,
-        )
+        self._source, self._notify = source, notify
+        self._settings, self._patience = settings, patience
         self._fits = Fits(settings)
         self._fed: list[Reading] = []
         self._said: set[str] = set()
