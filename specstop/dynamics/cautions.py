@@ -26,7 +26,7 @@ def cautions(run: Trajectory, decision: Decision, settings: Settings) -> dict[st
     if phases.growth > GROWTH:
         found["growing"] = (
             f"The eigenvalues grew {phases.growth - 1:.0%} over the last third. "
-            "In our study such runs were often overfitting or still improving."
+            "In our study some such runs were overfitting."
         )
     if outcome.status is Status.STOP and phases.second in (0, 1):
         found["unseen start"] = (
