@@ -11,7 +11,7 @@ from tests.support.models import SPECTRA
 from tests.support.planted import write_checkpoint, write_run
 from tests.support.processes import python
 
-# For each epoch that it is sent: half a file, a pause, the rest; then the one before is deleted.
+# For each epoch that it is sent: delete the one before, write half a file, pause, write the rest.
 WRITER = """
 import sys, time, pathlib
 source, run = map(pathlib.Path, sys.argv[1:])
@@ -19,11 +19,11 @@ for line in sys.stdin:
     run.mkdir(exist_ok=True)
     name = f"epoch_{int(line)}.safetensors"
     data = (source / name).read_bytes()
+    (run / f"epoch_{int(line) - 1}.safetensors").unlink(missing_ok=True)
     with open(run / name, "wb", buffering=0) as file:
         file.write(data[: len(data) // 2])
         time.sleep(0.04)
         file.write(data[len(data) // 2 :])
-    (run / f"epoch_{int(line) - 1}.safetensors").unlink(missing_ok=True)
 """
 
 
