@@ -6,7 +6,8 @@ reasons for the constants, and docs/evidence.md how they were chosen.
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,8 +41,8 @@ class Phases:
     window: tuple[int, ...] = ()
     movement: float | None = None  # recent over reach
     growth: float = 1.0  # of the eigenvalues since the look-back
-    holding: bool = False  # settled, but in the paper's Phase II
-    young: bool = False  # settled, but too soon after Phase II began
+    # Why a plateau at the end is no Phase III: the paper's tail, too soon, or the indicator.
+    obstacle: Literal["tail", "soon", "indicator"] | None = None
     x_min_rose: bool = False  # which is what began Phase III
 
 
@@ -103,13 +104,15 @@ class _Search:
             window = self._window(range(starts[end], end + 1))
             found = (self.points[i].indicator(x_min, self.settings) for i in window)
             if any(indicator and indicator.value > 0 for indicator in found):
-                return self._result(now, window, x_min, third=third, x_min_rose=rose)
+                return replace(self._result(now, window, x_min, third), x_min_rose=rose)
 
         window = self._window(i for i in range(second, count) if reshaped[i])
-        holding = bool(plateau[-1]) and self._in_papers_second_phase(count - 1)
-        young = bool(plateau[-1] and not mature[-1])
-        x_min = self._x_min(second, count)
-        return self._result(count - 1, window, x_min, holding=holding, young=young)
+        so_far = self._result(count - 1, window, self._x_min(second, count))
+        if not plateau[-1]:
+            return so_far
+        if self._in_papers_second_phase(count - 1):
+            return replace(so_far, obstacle="tail")
+        return replace(so_far, obstacle="indicator" if mature[-1] else "soon")
 
     def _in_papers_second_phase(self, now: int) -> bool:
         """The paper's runs went on improving while a power law with α near 2.5 stood still."""
@@ -129,7 +132,7 @@ class _Search:
         return [i for i in last if abs(self.levels[i] - usual) < math.log(4)]
 
     def _result(
-        self, now: int, window: list[int], x_min: float, third: int | None = None, **flags: bool
+        self, now: int, window: list[int], x_min: float, third: int | None = None
     ) -> Phases:
         motion, indices = self.motion, self.indices
         reshaped = _holds_since(motion.reach >= RESHAPED, self.streak_starts)
@@ -145,5 +148,4 @@ class _Search:
             window=tuple(indices[i] for i in window),
             movement=float(recent / reach) if reach >= RESHAPED else None,
             growth=math.exp(min(drift, 100)),
-            **flags,
         )

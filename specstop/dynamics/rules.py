@@ -136,10 +136,12 @@ def _moved(phases: Phases) -> str:
 
 
 def _why_not_yet(phases: Phases) -> str:
-    if phases.holding:
-        return "The tail is a stable power law and x_min has not risen: this is still Phase II."
-    if phases.young:
-        return "The spectrum's shape stands still, but too soon after Phase II began to trust."
+    if phases.obstacle:
+        return {
+            "tail": "The tail is a stable power law and x_min has not risen: still Phase II.",
+            "soon": "The spectrum's shape stands still, but too soon after Phase II began.",
+            "indicator": "The spectrum's shape has settled, but the indicator is not positive.",
+        }[phases.obstacle]
     if phases.movement is not None and phases.movement < SETTLED:
         return f"The spectrum's shape has not been settled for long enough: {_moved(phases)}."
     return f"The spectrum's shape has not settled: {_moved(phases)}."

@@ -93,6 +93,8 @@ def validation(result: ScanResult) -> str | None:
 
 def next_step(result: ScanResult) -> str:
     verdict = result.verdict
+    if verdict.should_stop and result.settings.rule == "peak":  # a later peak can always come
+        return "End the job and keep this checkpoint."
     if verdict.should_stop:
         return (
             f"End the job and keep this checkpoint (known since {result.unit} {verdict.known_at})."

@@ -87,6 +87,12 @@ def test_a_lull_soon_after_the_tail_has_formed_is_no_stop():
     assert early.status == "continue" and "too soon" in early.reason
 
 
+def test_a_plateau_without_a_positive_indicator_says_so():
+    outcome = decide(trajectory(settling(2, 200)), Settings(C=1e-6)).outcome
+    assert (outcome.status, outcome.chosen) == ("continue", None)
+    assert "indicator is not positive" in outcome.reason
+
+
 def test_a_stop_is_never_taken_back(sample):
     real = {row.position: row.eigenvalues for row in specstop.scan(sample)}
     for spectra in (real, paper_run()):
