@@ -101,9 +101,7 @@ def subject(source: Source, series: Series) -> Subject:
     run = source.run
     on_disk = {(c.path, c.version) for c in run.candidates} if run else None
     deleted = [r for _, r in series.placed if on_disk and (r.path, r.version) not in on_disk]
-    warnings = [*source.log.warnings, *series.warnings, *first.notes]
-    if first.matrix.assumed:
-        warnings.append(f"Assumed for {first.matrix.key}: {first.matrix.assumed}.")
+    warnings = [*source.log.warnings, *series.warnings, *first.notes, *assumptions(first.matrix)]
     if source.request.at is None:
         warnings += _history_warnings(series)
     return Subject(
@@ -115,6 +113,10 @@ def subject(source: Source, series: Series) -> Subject:
         tuple(warnings),
         frozenset(deleted),
     )
+
+
+def assumptions(matrix: MatrixInfo) -> list[str]:
+    return [f"Assumed for {matrix.key}: {matrix.assumed}."] if matrix.assumed else []
 
 
 def _history_warnings(series: Series) -> list[str]:

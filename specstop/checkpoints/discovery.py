@@ -238,9 +238,9 @@ class _Search:
                     yield from self._glob(parts, [*trail, entry.location])
             return
         loose = pattern.endswith("*")  # such a pattern also meets logs and optimiser files
-        entries = self._list(folder)
-        weights_here = weight_files([e for e in entries if fnmatchcase(e.name, pattern)])
-        for entry in (e for e in entries if fnmatchcase(e.name, pattern)):
+        matching = [entry for entry in self._list(folder) if fnmatchcase(entry.name, pattern)]
+        weights_here = set(weight_files(matching))
+        for entry in matching:
             if entry.is_dir and rest:
                 yield from self._glob(rest, [*trail, entry.location])
             elif entry.is_dir:

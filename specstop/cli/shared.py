@@ -1,7 +1,7 @@
 """Options and printing that the commands have in common."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -146,15 +146,19 @@ def tell(label: str, text: str) -> None:
     click.echo(labelled(label, text), err=True)
 
 
-def notices(results: "Iterable[FitResult]") -> list[str]:
-    """The skipped files and warnings of some results, each once."""
-    found = list(results)
-    skips = list(
-        dict.fromkeys(f"Skipped {s.path}: it {s.reason}." for r in found for s in r.skipped)
+def skips(results: "Sequence[FitResult]") -> list[str]:
+    """The skipped files of some results, each once."""
+    lines = list(
+        dict.fromkeys(f"Skipped {s.path}: it {s.reason}." for r in results for s in r.skipped)
     )
-    if len(skips) > LISTED_SKIPS:
-        skips[LISTED_SKIPS:] = [f"Skipped {len(skips) - LISTED_SKIPS} more; --json lists them all."]
-    return skips + list(dict.fromkeys(warning for result in found for warning in result.warnings))
+    if len(lines) > LISTED_SKIPS:
+        lines[LISTED_SKIPS:] = [f"Skipped {len(lines) - LISTED_SKIPS} more; --json lists them all."]
+    return lines
+
+
+def notices(results: "Sequence[FitResult]") -> list[str]:
+    """Their skipped files, then their warnings, each once."""
+    return skips(results) + list(dict.fromkeys(w for result in results for w in result.warnings))
 
 
 def warn(texts: Iterable[str]) -> None:

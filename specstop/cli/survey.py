@@ -29,8 +29,7 @@ def survey(run: str, matrix: tuple[str, ...], every: int, **options: Any) -> Non
             run, matrix, every=every, progress=progress, **shared.given(options)
         )
     scans = [entry.scan for entry in result.matrices]
-    skips = [notice for notice in shared.notices(scans) if notice.startswith("Skipped")]
-    shared.warn([*skips, *result.warnings])
+    shared.warn([*shared.skips(scans), *result.warnings])
     command = (
         wording.command("scan", run, {"matrix": scans[0].matrix.name} | options) if scans else None
     )

@@ -71,6 +71,8 @@ class _Search:
         self.paper_tail = np.array([2 <= fit.alpha < HEAVY_ALPHA and fit.R > 0 for fit in fits])
         self.times = np.array([point.time for point in self.points], dtype=np.float64)
         self.motion = measure(self.times, np.array([profile.shape for profile in profiles]))
+        self.reshaped = self.motion.reach >= RESHAPED
+        self.moved = np.maximum(self.motion.recent, self.motion.jitter)
         self.streak_starts = np.arange(len(fits)) - (STREAK - 1)
 
         alpha = np.minimum([fit.alpha for fit in fits], [profile.alpha for profile in profiles])
@@ -83,9 +85,8 @@ class _Search:
     def phases(self, second: int) -> Phases:
         motion, count = self.motion, len(self.points)
         order = np.arange(count)
-        reshaped = motion.reach >= RESHAPED
-        still = np.maximum(motion.recent, motion.jitter) < SETTLED * motion.reach
-        settled = reshaped & still & (order >= second + STREAK)
+        still = self.moved < SETTLED * motion.reach
+        settled = self.reshaped & still & (order >= second + STREAK)
         starts = motion.look_back
         plateau = _holds_since(settled, starts)
         # A lull soon after the tail has formed is no saturation.
@@ -106,7 +107,7 @@ class _Search:
             if any(indicator and indicator.value > 0 for indicator in found):
                 return replace(self._result(now, window, x_min, third), x_min_rose=rose)
 
-        window = self._window(i for i in range(second, count) if reshaped[i])
+        window = self._window(i for i in range(second, count) if self.reshaped[i])
         so_far = self._result(count - 1, window, self._x_min(second, count))
         if not plateau[-1]:
             return so_far
@@ -135,9 +136,8 @@ class _Search:
         self, now: int, window: list[int], x_min: float, third: int | None = None
     ) -> Phases:
         motion, indices = self.motion, self.indices
-        reshaped = _holds_since(motion.reach >= RESHAPED, self.streak_starts)
+        reshaped = _holds_since(self.reshaped, self.streak_starts)
         drift = float(self.levels[now] - self.levels[motion.look_back[now]])
-        recent, reach = max(motion.recent[now], motion.jitter[now]), motion.reach[now]
         return Phases(
             len(indices),
             x_min,
@@ -146,6 +146,6 @@ class _Search:
             known_at=None if third is None else indices[now],
             reshaped=third is not None or bool(reshaped.any()),
             window=tuple(indices[i] for i in window),
-            movement=float(recent / reach) if reach >= RESHAPED else None,
+            movement=float(self.moved[now] / motion.reach[now]) if self.reshaped[now] else None,
             growth=math.exp(min(drift, 100)),
         )

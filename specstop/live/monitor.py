@@ -4,13 +4,12 @@ import logging
 import sys
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, Unpack
 
 from specstop.analysis.options import Options, split
 from specstop.analysis.results import Checkpoint, Verdict
 from specstop.analysis.scan import scan_row, verdict_of
-from specstop.analysis.subject import Fits, Subject
+from specstop.analysis.subject import Fits, Subject, assumptions
 from specstop.checkpoints.loading import about
 from specstop.checkpoints.log import Line, LogWriter, decode, encode
 from specstop.checkpoints.positions import Stamp, arrange
@@ -25,8 +24,9 @@ from specstop.spectral.spectrum import NOT_FINITE, Floats, eigenvalues, eigenval
 
 def is_first_rank() -> bool:
     distributed = sys.modules.get("torch.distributed")
-    running = distributed and distributed.is_available() and distributed.is_initialized()
-    return not (distributed and running) or distributed.get_rank() == 0
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return bool(distributed.get_rank() == 0)
+    return True
 
 
 class Monitor:
@@ -55,10 +55,7 @@ class Monitor:
             self._target = choose(matrix, opened.targets)
             self.matrix = opened.describe(self._target)
         self._notes = opened.notes
-        assumed = [f"Assumed for {self.matrix.key}: {self.matrix.assumed}."] * bool(
-            self.matrix.assumed
-        )
-        for note in (*opened.notes, *assumed):
+        for note in (*opened.notes, *assumptions(self.matrix)):
             warnings.warn(note, stacklevel=2)
 
         self._fits = Fits(self._settings)
@@ -129,8 +126,17 @@ class Monitor:
                 if by_epoch
                 else Stamp(step=int(position))
             )
-            fresh = Reading("", stamp, self._target, self.matrix, spectrum, numbered=False)
-            history.append(replace(fresh, notes=self._notes))
+            history.append(
+                Reading(
+                    "",
+                    stamp,
+                    self._target,
+                    self.matrix,
+                    spectrum,
+                    numbered=False,
+                    notes=self._notes,
+                )
+            )
         self._replace_history(history)
         return self.verdict
 

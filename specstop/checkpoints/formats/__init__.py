@@ -56,4 +56,4 @@ def _flat(tensors: dict[str, Tensor], within: str | None) -> Contents:
     chosen = nesting.select(tensors, within)
     if within and not chosen:
         raise nesting.no_such_part(within, tensors)
-    return Contents(chosen, within=within or "")
+    return Contents(chosen)

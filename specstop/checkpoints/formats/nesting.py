@@ -66,12 +66,11 @@ def flatten(root: Any, as_tensor: Callable[[Any], T | None]) -> dict[str, T]:
 
 def model_tensors(
     root: Any, within: str | None, as_tensor: Callable[[Any], T | None]
-) -> tuple[str, dict[str, T]]:
-    """The path to the model in a nested file, and the tensors there."""
+) -> dict[str, T]:
+    """The tensors of the model in a nested file, or of the part that `within` names."""
     if (lone := as_tensor(root)) is not None and not within:
-        return "", {"tensor": lone}
-    path: list[str] = []
-    node, rest = root, within or ""
+        return {"tensor": lone}
+    node, rest, depth = root, within or "", 0
     while rest:
         steps = (
             (str(key), child)
@@ -80,23 +79,22 @@ def model_tensors(
         )
         if (step := next(steps, None)) is None or as_tensor(step[1]) is not None:
             break
-        path.append(step[0])
-        node, rest = step[1], rest[len(step[0]) + 1 :]
+        node, rest, depth = step[1], rest[len(step[0]) + 1 :], depth + 1
 
     tensors = None
-    while not rest and len(path) <= NESTING and (entries := mapping(node)):
+    while not rest and depth <= NESTING and (entries := mapping(node)):
         for key in (key for key in MODEL_KEYS if key in entries):
             if inner := flatten(entries[key], as_tensor):
-                path.append(key)
-                node, tensors = entries[key], inner
+                node, tensors, depth = entries[key], inner, depth + 1
                 break
         else:
             break
     if tensors is None:
         tensors = flatten(node, as_tensor)
-    if within and not (tensors := select(tensors, rest, asked=within)):
+    chosen = select(tensors, rest, asked=within or "")
+    if within and not chosen:
         raise no_such_part(within, flatten(root, as_tensor))
-    return ".".join([*path, rest] if rest else path), tensors if within else select(tensors, None)
+    return chosen
 
 
 def select(tensors: dict[str, T], prefix: str | None, asked: str = "") -> dict[str, T]:

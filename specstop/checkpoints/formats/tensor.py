@@ -38,7 +38,6 @@ class Contents:
 
     tensors: dict[str, Tensor]
     numbers: dict[str, float] = field(default_factory=dict)
-    within: str = ""  # where the tensors lie in a nested file
 
 
 class Files:

@@ -60,7 +60,7 @@ class View(NamedTuple):
     strides: Shape = ()
 
 
-Index = tuple[str, dict[str, View], dict[str, float]]
+Index = tuple[dict[str, View], dict[str, float]]
 
 
 def read_zip(archive: Archive, within: str | None) -> Contents:
@@ -119,7 +119,7 @@ def read_legacy(file: Window, within: str | None) -> Contents:
 
 
 def _index(root: Any, within: str | None) -> Index:
-    return *nesting.model_tensors(root, within, _view), nesting.numbers(root)
+    return nesting.model_tensors(root, within, _view), nesting.numbers(root)
 
 
 def _contents(index: Index, storage: Callable[[str], Window], byte_order: str) -> Contents:
@@ -133,8 +133,8 @@ def _contents(index: Index, storage: Callable[[str], Window], byte_order: str) -
 
         return Tensor(view.shape, view.dtype, read)
 
-    within, views, numbers = index
-    return Contents({key: tensor(view) for key, view in views.items()}, numbers, within)
+    views, numbers = index
+    return Contents({key: tensor(view) for key, view in views.items()}, numbers)
 
 
 def _storage(pid: Any) -> Storage | None:

@@ -10,8 +10,9 @@ from matplotlib.figure import Figure
 from specstop.analysis.results import Checkpoint, FitResult
 from specstop.render.figures import style
 from specstop.render.figures.style import floats, line, literal
+from specstop.settings import PAPER_X_MIN
 from specstop.spectral.spectrum import Floats, Shape
-from specstop.spectral.tail import fit_tail
+from specstop.spectral.tail import TailFit, fit_tail
 
 
 def fit_figure(result: FitResult) -> Figure:
@@ -106,9 +107,17 @@ def _tests(panels: list[Axes], result: FitResult) -> None:
 
 def _exponents(panels: list[Axes], result: FitResult) -> None:
     settings = result.settings
-    free = [fit for row in result if (fit := fit_tail(row.eigenvalues, None, settings.min_tail))]
-    x_min = settings.fixed_x_min or (median(fit.x_min for fit in free) if free else 0.1)
-    fixed = [fit for row in result if (fit := fit_tail(row.eigenvalues, x_min, settings.min_tail))]
+
+    def fits_at(x_min: float | None) -> list[TailFit]:
+        if x_min == settings.fixed_x_min:  # the result holds these already
+            return [row.fit for row in result if row.fit]
+        return [
+            fit for row in result if (fit := fit_tail(row.eigenvalues, x_min, settings.min_tail))
+        ]
+
+    free = fits_at(None)
+    x_min = settings.fixed_x_min or (median(fit.x_min for fit in free) if free else PAPER_X_MIN)
+    fixed = fits_at(x_min)
     titles = (r"$x_\min$ free", rf"$x_\min$ fixed at {x_min:.3g}")
     for axes, fits, title in zip(panels, (free, fixed), titles, strict=True):
         axes.set(xlabel="α", ylabel="checkpoints", title=title)
