@@ -15,23 +15,32 @@ class Config:
     """One row of configurations.csv."""
 
     name: str
-    split: str  # dev | test | retest | sample: see docs/evidence.md
-    task: str  # translate | lm | classify | finetune
+    meant_to: str  # overfit | learn: what the recipe was written for, before it was trained
+    task: str  # translate | lm | classify | tune-bert | tune-gpt
     width: int
     depth: int  # layers in each stack
     norm: str  # pre | post
-    init: str  # default | xavier | normal | pretrained
+    init: str  # default | xavier | normal | pretrained | lora
     optimizer: str  # adam | sgd | muon
     lr: float
     decay: float  # decoupled weight decay
     schedule: str  # constant | cosine | linear | rsqrt
     dropout: float
-    data: float  # share of the training set that is used
+    examples: int  # in the training set
     batch: int
-    batches: int  # between two checkpoints: this is an "epoch"
-    epochs: int
-    scored: int  # held-out examples that give the validation figures
+    passes: int  # over the training set
+    checkpoints: int  # evenly spaced; named by epoch if there is one a pass, and else by step
+    log_every: int  # steps between two entries of the training loss
+    scored: int  # held-out examples that give the validation loss
     seed: int
+
+    @property
+    def steps_a_pass(self) -> int:
+        return self.examples // self.batch
+
+    @property
+    def steps(self) -> int:
+        return self.steps_a_pass * self.passes
 
 
 def configurations() -> dict[str, Config]:

@@ -1,5 +1,7 @@
 """Small Transformers with separate Q, K, V and O projections."""
 
+import re
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -9,7 +11,8 @@ from experiments.config import Config
 HEADS = 4
 MAX_LENGTH = 64
 PAD = 0
-PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
+BERT = "sentence-transformers/all-MiniLM-L6-v2"
+GPT = "distilbert/distilgpt2"
 
 
 class Dropout(nn.Module):
@@ -125,17 +128,40 @@ class Classifier(nn.Module):
         return self.head(self.encoder(ids)[:, :1])
 
 
-class FineTuned(nn.Module):
-    def __init__(self, config: Config, inputs: int, outputs: int) -> None:
-        from transformers import AutoModel
+def pretrained(name: str, config: Config, lora_targets: list[str]) -> nn.Module:
+    """A published model with its embeddings frozen, or with LoRA on its attention."""
+    from peft import LoraConfig, inject_adapter_in_model
+    from transformers import AutoModel
 
+    model = AutoModel.from_pretrained(name)
+    model.get_input_embeddings().requires_grad_(False)
+    if config.init != "lora":
+        return model
+    lora = LoraConfig(r=16, lora_alpha=32, target_modules=lora_targets, fan_in_fan_out=name == GPT)
+    return inject_adapter_in_model(lora, model)
+
+
+class TunedBert(nn.Module):
+    def __init__(self, config: Config, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.bert = AutoModel.from_pretrained(PRETRAINED)
-        self.bert.embeddings.requires_grad_(False)
+        self.bert = pretrained(BERT, config, ["query", "value"])
         self.head = nn.Linear(config.width, outputs)
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.head(self.bert(ids, attention_mask=ids != PAD).last_hidden_state[:, :1])
+
+
+class TunedGpt(nn.Module):
+    """Predicts among the tokenizer's first `outputs` tokens, which halves the work."""
+
+    def __init__(self, config: Config, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.transformer = pretrained(GPT, config, ["c_attn"])
+        self.outputs = outputs
+
+    def forward(self, ids: Tensor) -> Tensor:
+        hidden = self.transformer(ids, use_cache=False).last_hidden_state
+        return hidden @ self.transformer.wte.weight[: self.outputs].T
 
 
 def build_model(config: Config, inputs: int, outputs: int) -> nn.Module:
@@ -143,7 +169,8 @@ def build_model(config: Config, inputs: int, outputs: int) -> nn.Module:
         "translate": Translator,
         "lm": LanguageModel,
         "classify": Classifier,
-        "finetune": FineTuned,
+        "tune-bert": TunedBert,
+        "tune-gpt": TunedGpt,
     }
     model = kinds[config.task](config, inputs, outputs)
     for weight in (p for p in model.parameters() if p.ndim == 2):
@@ -152,3 +179,15 @@ def build_model(config: Config, inputs: int, outputs: int) -> nn.Module:
         elif config.init == "normal":
             nn.init.normal_(weight, std=0.02)
     return model
+
+
+def first_attention(model: nn.Module) -> dict[str, Tensor]:
+    """The attention weights of layer 0, with any LoRA update added."""
+    weights = {}
+    for name, module in model.named_modules():
+        if re.search(r"\.0\.(\w*attn|attention)\.", name) and not re.search("lora|base_layer", name):
+            weight = getattr(module, "weight", None)
+            if weight is not None and weight.ndim == 2:
+                update = module.get_delta_weight("default") if hasattr(module, "lora_A") else 0
+                weights[f"{name}.weight"] = (weight + update).detach().contiguous()
+    return weights

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from experiments.config import Config
-from experiments.models import MAX_LENGTH, PAD, PRETRAINED
+from experiments.models import BERT, GPT, MAX_LENGTH, PAD
 
 UNKNOWN, START, END = 1, 2, 3
 VOCABULARY = 1000
 CLASSES = 64
+GPT_OUTPUTS = 8000
 SPLIT_SEED = 0
 
 Example = tuple[list[int], ...]  # the model's inputs, then the labels
@@ -34,10 +35,12 @@ def load_task(config: Config, data: Path) -> Task:
     """The task's examples, split 9:1 in the same way for every seed."""
     if config.task == "lm":
         examples, inputs, outputs = _shakespeare(data)
+    elif config.task == "tune-gpt":
+        examples, inputs, outputs = _shakespeare_tokens(data)
     else:
         examples, inputs, outputs = _tatoeba(config.task, data)
     cut = len(examples) * 9 // 10
-    return Task(examples[: int(cut * config.data)], examples[cut:], inputs, outputs)
+    return Task(examples[:cut][: config.examples], examples[cut:], inputs, outputs)
 
 
 def _encode(texts: Sequence[Sequence[str]], size: int) -> list[list[int]]:
@@ -60,6 +63,21 @@ def _shakespeare(data: Path) -> tuple[list[Example], int, int]:
     return examples, len(ids) + 1, len(ids) + 1
 
 
+def _shakespeare_tokens(data: Path) -> tuple[list[Example], int, int]:
+    from transformers import AutoTokenizer
+
+    text = (data / "tiny-shakespeare.txt").read_text(encoding="utf-8")
+    stream = AutoTokenizer.from_pretrained(GPT)(text, verbose=False)["input_ids"]
+    labels = [token if token < GPT_OUTPUTS else PAD for token in stream]  # rare ones are not scored
+    span = 24
+    examples: list[Example] = [
+        (stream[i : i + span], labels[i + 1 : i + span + 1])
+        for i in range(0, len(stream) - span, span)
+    ]
+    random.Random(SPLIT_SEED).shuffle(examples)
+    return examples, 0, GPT_OUTPUTS
+
+
 def _tatoeba(task: str, data: Path) -> tuple[list[Example], int, int]:
     lines = (data / "tatoeba-en-zh.tsv").read_text(encoding="utf-8").splitlines()
     random.Random(SPLIT_SEED).shuffle(lines)
@@ -71,10 +89,10 @@ def _tatoeba(task: str, data: Path) -> tuple[list[Example], int, int]:
     # The class of an English sentence is the first character of its translation.
     labels = _encode([text[0] for text in chinese], CLASSES)
     sentences = [[START, *sentence] for sentence in words]
-    if task == "finetune":
+    if task == "tune-bert":
         from transformers import AutoTokenizer
 
-        sentences = AutoTokenizer.from_pretrained(PRETRAINED)(list(english))["input_ids"]
+        sentences = AutoTokenizer.from_pretrained(BERT)(list(english))["input_ids"]
     return list(zip(sentences, labels, strict=True)), VOCABULARY, CLASSES
 
 

@@ -1,14 +1,12 @@
-"""Train one row of configurations.csv; keep its attention weights and metrics.
+"""Train one row of configurations.csv; keep its first attention layer and its log.
 
 python -m experiments.train NAME --out DIR
 """
 
 import argparse
-import csv
+import json
 import math
 import time
-from collections.abc import Iterable
-from itertools import islice
 from pathlib import Path
 
 import torch
@@ -16,12 +14,11 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.optim import Optimizer
 
-from experiments.config import HERE, Config, configurations
-from experiments.models import PAD, build_model
+from experiments.config import HERE, SAMPLE, Config, configurations
+from experiments.models import PAD, build_model, first_attention
 from experiments.tasks import Batch, by_length, endless, load_task
 
 DATA = HERE.parent.parent / "shared" / "data"
-WARMUP = 200
 
 
 def build_optimizers(model: nn.Module, config: Config) -> list[Optimizer]:
@@ -37,15 +34,15 @@ def build_optimizers(model: nn.Module, config: Config) -> list[Optimizer]:
     return [*optimizers, torch.optim.AdamW(weights.values(), lr, weight_decay=decay, fused=True)]
 
 
-def rate_factor(config: Config, step: int) -> float:
-    done = step / (config.batches * config.epochs)
+def learning_rate(config: Config, step: int) -> float:
+    done, warmup = step / config.steps, min(200, config.steps // 20)
     after_warmup = {
         "constant": 1.0,
         "cosine": (1 + math.cos(math.pi * done)) / 2,
         "linear": 1 - done,
-        "rsqrt": math.sqrt(WARMUP / max(step, WARMUP)),
+        "rsqrt": math.sqrt(warmup / max(step, warmup)),
     }
-    return min(1.0, (step + 1) / WARMUP) * after_warmup[config.schedule]
+    return config.lr * min(1.0, (step + 1) / warmup) * after_warmup[config.schedule]
 
 
 class Trainer:
@@ -54,65 +51,62 @@ class Trainer:
     def __init__(self, config: Config, data: Path) -> None:
         torch.manual_seed(config.seed)
         task = load_task(config, data)
-        self.config = config
         self.model = build_model(config, task.inputs, task.outputs)
         self.optimizers = build_optimizers(self.model, config)
         self.batches = endless(task.train, config.batch, config.seed)
         self.validation = by_length(task.validation[: config.scored], 128)
-        self.step = 0
 
-    def train_epoch(self) -> tuple[float, float]:
+    def _loss(self, batch: Batch) -> tuple[torch.Tensor, int]:
+        """Summed over the labels, and their number."""
+        *inputs, labels = batch
+        logits, labels = self.model(*inputs).flatten(0, 1), labels.flatten()
+        total = nn.functional.cross_entropy(logits, labels, ignore_index=PAD, reduction="sum")
+        return total, int((labels != PAD).sum())
+
+    def step(self, rate: float) -> float:
         self.model.train()
-        return self._pass(islice(self.batches, self.config.batches))
-
-    @torch.no_grad()
-    def validate(self) -> tuple[float, float]:
-        self.model.eval()
-        return self._pass(self.validation)
-
-    def _pass(self, batches: Iterable[Batch]) -> tuple[float, float]:
-        """Mean loss and accuracy for each label."""
-        total = correct = count = 0.0
-        for *inputs, labels in batches:
-            logits = self.model(*inputs).flatten(0, 1)
-            labels = labels.flatten()
-            loss = nn.functional.cross_entropy(logits, labels, ignore_index=PAD)
-            if self.model.training:
-                self._update(loss)
-            real = labels != PAD
-            total += loss.item() * int(real.sum())
-            guesses = torch.from_numpy(logits.detach().numpy().argmax(1))
-            correct += int((real & (guesses == labels)).sum())
-            count += int(real.sum())
-        return total / count, correct / count
-
-    def _update(self, loss: torch.Tensor) -> None:
-        loss.backward()
+        total, count = self._loss(next(self.batches))
+        (total / count).backward()
         nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         for optimizer in self.optimizers:
-            optimizer.param_groups[0]["lr"] = self.config.lr * rate_factor(self.config, self.step)
+            optimizer.param_groups[0]["lr"] = rate
             optimizer.step()
             optimizer.zero_grad()
-        self.step += 1
+        return total.item() / count
+
+    @torch.no_grad()
+    def validate(self) -> float:
+        self.model.eval()
+        totals, counts = zip(*map(self._loss, self.validation), strict=True)
+        return float(sum(totals)) / sum(counts)
 
 
 def train(config: Config, out: Path, data: Path = DATA) -> None:
+    """Train, and write the log last, in the Hugging Face Trainer's format."""
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     trainer = Trainer(config, data)
     out.mkdir(parents=True, exist_ok=True)
-    with (out / "metrics.csv").open("w", newline="", buffering=1) as file:
-        table = csv.writer(file, lineterminator="\n")
-        table.writerow(["epoch", "train_loss", "train_accuracy", "val_loss", "val_accuracy"])
-        for epoch in range(1, config.epochs + 1):
-            figures = (*trainer.train_epoch(), *trainer.validate())
-            attention = {
-                name: weight.half()
-                for name, weight in trainer.model.state_dict().items()
-                if weight.ndim == 2 and ("_attn." in name or ".attention." in name)
-            }
-            save_file(attention, out / f"epoch_{epoch:03}.safetensors")
-            table.writerow([epoch, *(f"{figure:.5f}" for figure in figures)])
+    count = config.checkpoints
+    saves = {round(config.steps * i / count): i for i in range(1, count + 1)}
+    log, losses = [], []
+    for step in range(1, config.steps + 1):
+        rate = learning_rate(config, step - 1)
+        losses.append(trainer.step(rate))
+        place = {"step": step, "epoch": round(step / config.steps_a_pass, 5)}
+        if step % config.log_every == 0:
+            loss = round(sum(losses) / len(losses), 4)
+            log.append({**place, "loss": loss, "learning_rate": float(f"{rate:.4g}")})
+            losses.clear()
+        if step in saves:
+            log.append({**place, "eval_loss": round(trainer.validate(), 5)})
+            name = f"epoch_{saves[step]:03}" if count == config.passes else f"step_{step:05}"
+            weights = first_attention(trainer.model)
+            if config.name.startswith(SAMPLE):
+                weights = {key: weight.half() for key, weight in weights.items()}
+            save_file(weights, out / f"{name}.safetensors")
+    state = {"global_step": config.steps, "max_steps": config.steps, "log_history": log}
+    (out / "trainer_state.json").write_text(json.dumps(state, separators=(",", ":")) + "\n")
 
 
 def main() -> None:
