@@ -111,11 +111,12 @@ class Translator(nn.Module):
 class LanguageModel(nn.Module):
     def __init__(self, config: Config, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.decoder = Stack(config, inputs, causal=True)
+        # As in torch.nn, a stack without cross-attention is an encoder, causal or not.
+        self.encoder = Stack(config, inputs, causal=True)
         self.head = nn.Linear(config.width, outputs)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.head(self.decoder(ids))
+        return self.head(self.encoder(ids))
 
 
 class Classifier(nn.Module):
