@@ -12,6 +12,8 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 import numpy as np
+from specstop.rules.cautions import cautions
+from specstop.rules.rules import decide
 from threadpoolctl import threadpool_limits
 
 from experiments.config import HERE, LOGS, SAMPLE, Config, configurations
@@ -20,13 +22,11 @@ from specstop.analysis.backtest import RunTrials, try_rules
 from specstop.analysis.request import Request
 from specstop.analysis.subject import open_source, subjects
 from specstop.analysis.validation import load_metrics
-from specstop.checkpoints.storage import locate
-from specstop.dynamics.backtest import METHODS, Summary, Trial, summarise
-from specstop.dynamics.cautions import cautions
-from specstop.dynamics.rules import decide
 from specstop.render.figures.backtest import backtest_figure
 from specstop.render.figures.style import save
 from specstop.render.text import percent
+from specstop.rules.backtest import METHODS, Summary, Trial, summarise
+from specstop.runs.storage import locate
 from specstop.settings import PATIENCE
 
 PAGE = HERE.parent / "docs" / "evidence.md"

@@ -186,7 +186,9 @@ def first_attention(model: nn.Module) -> dict[str, Tensor]:
     """The attention weights of layer 0, with any LoRA update added."""
     weights = {}
     for name, module in model.named_modules():
-        if re.search(r"\.0\.(\w*attn|attention)\.", name) and not re.search("lora|base_layer", name):
+        if re.search(r"\.0\.(\w*attn|attention)\.", name) and not re.search(
+            "lora|base_layer", name
+        ):
             weight = getattr(module, "weight", None)
             if weight is not None and weight.ndim == 2:
                 update = module.get_delta_weight("default") if hasattr(module, "lora_A") else 0

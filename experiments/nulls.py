@@ -1,13 +1,18 @@
-"""Sequences of matrices that learn nothing. The rule must never say stop on one."""
+"""Matrices that learn nothing, and losses with no step. No rule of ours should stop on one."""
 
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from specstop.dynamics.rules import Decision, decide
-from specstop.dynamics.trajectory import Point, Trajectory
+from specstop.history.history import History
+from specstop.history.record import Record
+from specstop.history.snapshot import Snapshot
+from specstop.rules.replay import Replay
+from specstop.rules.verdict import Verdict
+from specstop.runs.positions import Stamp
 from specstop.settings import Settings
 from specstop.spectral.spectrum import Floats, eigenvalues
+from specstop.weights.selection import Target
 
 Draw = Callable[[], Floats]
 # The next matrix, from the last one, its number, and a source of Gaussian and heavy-tailed ones.
@@ -42,8 +47,17 @@ def null_run(name: str, width: int, length: int, seed: int) -> Iterator[Floats]:
         yield (weight := step(weight, time, noise, heavy))
 
 
-def decide_on_null(name: str, width: int, length: int, seed: int) -> Decision:
-    settings = Settings()
-    weights = enumerate(null_run(name, width, length, seed), 1)
-    points = (Point.fitted(t, t, eigenvalues(weight), settings) for t, weight in weights)
-    return decide(Trajectory("epoch", tuple(points)), settings)
+def decide_on_null(name: str, width: int, length: int, seed: int) -> Verdict:
+    history = History(Settings())
+    for time, weight in enumerate(null_run(name, width, length, seed), 1):
+        history.append(Snapshot("", Stamp(time), Target(name), eigenvalues=eigenvalues(weight)))
+    return Replay(history).catch_up().verdict()
+
+
+def decide_on_noise(passes: int, entries: int, noise: float, seed: int) -> Verdict:
+    """A smooth training loss with log-normal noise, at so many entries a pass."""
+    t = np.arange(1, passes * entries + 1) / entries
+    loss = (1 + 2 / (t + 0.5)) * np.exp(noise * np.random.default_rng(seed).normal(size=len(t)))
+    history = History(Settings())
+    history.take(Record(np.column_stack([10 * entries * t, t, loss, np.ones_like(t)])))
+    return Replay(history).catch_up().verdict()

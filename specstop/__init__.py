@@ -1,31 +1,71 @@
-"""When to stop training a Transformer, from the eigenvalues of one attention matrix.
+"""When to stop training a Transformer, from one attention matrix and the training loss.
 
-This is the whole public API, with the two callbacks in `specstop.live`. Each name is imported
-when it is first used, so that `specstop --help` loads no numerical library.
+This is the whole public API, with the two callbacks in `specstop.live`. Most names are imported
+when they are first used, so that `specstop --help` loads no numerical library.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from specstop.errors import SpecstopError
+from specstop.display import Results
+from specstop.errors import (
+    CheckpointError,
+    ClusterError,
+    LogError,
+    MatrixError,
+    MetricsError,
+    OptionError,
+    OutputError,
+    RunError,
+    RunFinishedError,
+    SpecstopError,
+    WatchTimeoutError,
+)
 from specstop.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from specstop.analysis.backtest import backtest
+    from specstop.analysis.backtest import BacktestResult, backtest
+    from specstop.analysis.compare import CompareResult, compare
     from specstop.analysis.fit import fit, fit_matrix
-    from specstop.analysis.matrices import matrices
+    from specstop.analysis.matrices import Listed, matrices
+    from specstop.analysis.results import Checkpoint, FitResult, ScanResult
     from specstop.analysis.scan import scan
-    from specstop.analysis.survey import survey
+    from specstop.analysis.survey import SurveyResult, survey
     from specstop.live.monitor import Monitor
     from specstop.live.watch import watch
     from specstop.render.report import report
-    from specstop.spectral.calibration import calibrate_c
+    from specstop.rules.verdict import Status, Verdict
+    from specstop.spectral.calibration import Calibration, calibrate_c
+    from specstop.spectral.tail import TailFit
 
 __all__ = [
+    "BacktestResult",
+    "Calibration",
+    "Checkpoint",
+    "CheckpointError",
+    "ClusterError",
+    "CompareResult",
+    "FitResult",
+    "Listed",
+    "LogError",
+    "MatrixError",
+    "MetricsError",
     "Monitor",
+    "OptionError",
+    "OutputError",
+    "Results",
+    "RunError",
+    "RunFinishedError",
+    "ScanResult",
     "SpecstopError",
+    "Status",
+    "SurveyResult",
+    "TailFit",
+    "Verdict",
+    "WatchTimeoutError",
     "backtest",
     "calibrate_c",
+    "compare",
     "fit",
     "fit_matrix",
     "matrices",
@@ -36,23 +76,27 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Monitor": "live.monitor",
-    "backtest": "analysis.backtest",
-    "calibrate_c": "spectral.calibration",
-    "fit": "analysis.fit",
-    "fit_matrix": "analysis.fit",
-    "matrices": "analysis.matrices",
-    "report": "render.report",
-    "scan": "analysis.scan",
-    "survey": "analysis.survey",
-    "watch": "live.watch",
+    "analysis.backtest": ("BacktestResult", "backtest"),
+    "analysis.compare": ("CompareResult", "compare"),
+    "analysis.fit": ("fit", "fit_matrix"),
+    "analysis.matrices": ("Listed", "matrices"),
+    "analysis.results": ("Checkpoint", "FitResult", "ScanResult"),
+    "analysis.scan": ("scan",),
+    "analysis.survey": ("SurveyResult", "survey"),
+    "live.monitor": ("Monitor",),
+    "live.watch": ("watch",),
+    "render.report": ("report",),
+    "rules.verdict": ("Status", "Verdict"),
+    "spectral.calibration": ("Calibration", "calibrate_c"),
+    "spectral.tail": ("TailFit",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'specstop' has no attribute {name!r}")
-    return getattr(import_module(f"specstop.{_HOMES[name]}"), name)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"specstop.{module}"), name)
+    raise AttributeError(f"module 'specstop' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

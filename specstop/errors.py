@@ -52,6 +52,10 @@ class WatchTimeoutError(SpecstopError):
     """`watch` saw no stop in the time that it was given."""
 
 
+class RunFinishedError(SpecstopError):
+    """The job that `watch` followed has run to its end without a stop."""
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

@@ -7,7 +7,8 @@ from typing import Literal
 
 from specstop.errors import OptionError
 
-RULES = ("window", "peak")
+RULES = ("auto", "loss", "window", "peak")
+GOALS = ("min", "max")
 PAPER_X_MIN = 0.1
 PATIENCE = 5
 
@@ -32,7 +33,7 @@ def check_count(flag: str, value: object, least: int = 1, most: float = math.inf
 class Settings:
     """How tails are fitted and which rule decides."""
 
-    rule: str = "window"
+    rule: str = "auto"
     x_min: float | Literal["auto"] | None = None
     C: float = 2.0
     p_threshold: float = 0.1
@@ -40,7 +41,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         if self.rule not in RULES:
-            raise OptionError(f"--rule is {self.rule!r}.", f"choose {' or '.join(RULES)}.")
+            raise OptionError(f"--rule is {self.rule!r}.", f"choose one of {', '.join(RULES)}.")
         if self.x_min not in (None, "auto"):
             check_number("--x-min", self.x_min)
         check_number("--C", self.C)

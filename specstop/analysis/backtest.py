@@ -2,18 +2,29 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Unpack
 
-from specstop.analysis.options import Options
+import numpy as np
+
+from specstop.analysis.options import BacktestOptions, Options
 from specstop.analysis.request import Request
-from specstop.analysis.subject import Subject, open_source, subjects
-from specstop.analysis.validation import Metrics, load_metrics, metrics_file, no_metrics
-from specstop.checkpoints.selection import MatrixInfo, is_pattern
-from specstop.checkpoints.storage import PathLike, locate
-from specstop.dynamics.backtest import PLATEAU, Summary, Trial, summarise, trials
+from specstop.analysis.source import Source
+from specstop.analysis.subject import outline, readable
+from specstop.analysis.validation import Metrics, load_metrics
+from specstop.display import Displayed
 from specstop.errors import MetricsError, OptionError
+from specstop.history.history import History
+from specstop.history.record import PASSES
+from specstop.rules.backtest import Summary, Trial, summarise, trials
+from specstop.rules.baselines import Course
+from specstop.rules.phases import MIN_CHECKPOINTS
+from specstop.runs.storage import PathLike
 from specstop.settings import PATIENCE, Settings, check_count
+from specstop.weights.selection import MatrixInfo
+
+OVERFITS = 0.1
+FEW = 4
 
 
 @dataclass(frozen=True)
@@ -27,73 +38,105 @@ class RunTrials:
     best: float
     best_position: float
     overfits: bool
-    trials: tuple[Trial, ...]
+    trials: tuple[Trial, ...] = field(repr=False)
+    source: str = ""
+    goal: str = "min"
 
 
 @dataclass(frozen=True)
-class BacktestResult:
+class BacktestResult(Displayed):
     settings: Settings
     patience: int
-    runs: tuple[RunTrials, ...]
-    summary: tuple[Summary, ...]
-    warnings: tuple[str, ...]
+    runs: tuple[RunTrials, ...] = field(repr=False)
+    summary: tuple[Summary, ...] = field(repr=False)
+    warnings: tuple[str, ...] = field(repr=False)
 
 
 def backtest(
     runs: PathLike | Iterable[PathLike],
     matrix: str | None = None,
     *,
-    metrics: PathLike | None = None,
-    metric: str | None = None,
     patience: int = PATIENCE,
-    **options: Unpack[Options],
+    **options: Unpack[BacktestOptions],
 ) -> BacktestResult:
     """Regret and saving of each rule and baseline, in hindsight and live, on runs or logs."""
-    paths = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
+    checked, request = Options.of(options), Request.of_one(matrix, "backtest").with_record()
     check_count("--patience", patience)
+    results, warnings = [], []
+    for path in several(runs, checked):
+        source = Source(path, request, checked).refresh()
+        (history,), _ = readable(source)
+        head = outline(source, history)
+        notes = [*head.warnings, *(f"Skipped {s.path}: {s.reason}." for s in head.skipped)]
+        metrics = load_metrics(source, history, notes)
+        course = _course(history, metrics, notes)
+        known = course.regrets[~np.isnan(course.regrets)]
+        results.append(
+            RunTrials(
+                str(source.location),
+                head.matrix,
+                history.unit,
+                metrics.name,
+                metrics.best,
+                metrics.best_position,
+                bool(known.size and known[-1] > OVERFITS),
+                tuple(trials(history, course, patience)),
+                metrics.alignment.source,
+                "max" if metrics.higher else "min",
+            )
+        )
+        warnings += [f"{source.location}: {note}" for note in dict.fromkeys(notes)]
+    summary = summarise([result.trials for result in results])
+    return BacktestResult(
+        checked.settings, patience, tuple(results), tuple(summary), tuple(warnings)
+    )
+
+
+def several(runs: PathLike | Iterable[PathLike], options: Options) -> list[PathLike]:
+    paths = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
     if not paths:
-        raise OptionError("there is no run to backtest.", "give one or more runs or logs.")
-    if is_pattern(matrix):
-        raise OptionError("backtest takes one matrix.", "give --matrix a name or key without *.")
-    if len(paths) > 1 and (metrics or options.get("log")):
+        raise OptionError("there is no run.", "give one or more runs or logs.")
+    if len(paths) > 1 and (options.record.files or options.work.log):
         raise OptionError(
             "--metrics and --log each belong to one run, and there are several.",
             "keep a metrics.csv in each run, or NAME.csv beside each NAME.jsonl.",
         )
-    results, warnings = [], []
-    for path in paths:
-        source, settings = open_source(path, Request.of(matrix), options)
-        (subject,), _ = subjects(source)
-        if (location := locate(metrics) if metrics else metrics_file(source, subject)) is None:
-            raise no_metrics(source)
-        measured = load_metrics(location, metric, subject)
-        results.append(
-            replace(try_rules(subject, measured, settings, patience), run=str(source.location))
-        )
-        notes = [*subject.warnings, *(f"Skipped {s.path}: {s.reason}." for s in subject.skipped)]
-        if missing := measured.measured.count(False):
-            notes.append(
-                f"{missing} checkpoints have no {measured.name}; the nearest values stand in."
-            )
-        warnings += [f"{source.location}: {note}" for note in notes]
-    summary = summarise([result.trials for result in results])
-    return BacktestResult(settings, patience, tuple(results), tuple(summary), tuple(warnings))
+    return paths
 
 
-def try_rules(subject: Subject, metrics: Metrics, settings: Settings, patience: int) -> RunTrials:
-    curve = metrics.curve
-    if curve.best <= 0:
+def _course(history: History, metrics: Metrics, notes: list[str]) -> Course:
+    """A job can end at a checkpoint or, in a run without weights, at an evaluation."""
+    if metrics.best <= 0:
         raise MetricsError(
-            f"{metrics.source} has a best {metrics.name} of {curve.best:g}, and regret is a ratio.",
+            f"{metrics.alignment.source} has a best {metrics.name} of {metrics.best:g}, and regret "
+            "is a ratio.",
             "pick a positive metric with --metric.",
         )
-    return RunTrials(
-        subject.run,
-        subject.matrix,
-        subject.unit,
-        metrics.name,
-        curve.best,
-        metrics.best_position,
-        overfits=curve.regret(-1) > PLATEAU,
-        trials=tuple(trials(subject.trajectory(settings), curve, settings, patience)),
-    )
+    series, record = metrics.series, history.record
+    places = [*(point.place for point in history.points), *history.lost]
+    times = np.array([place.time for place in places]) if places else series.times
+    positions = [place.position for place in places] or [round(time) for time in times.tolist()]
+    values, measured = metrics.at(times)
+    if between := int((~measured & ~np.isnan(values)).sum()):
+        notes.append(
+            f"{between} checkpoints lie between values of {metrics.name}, which is interpolated."
+        )
+    if missing := int(np.isnan(values).sum()):
+        notes.append(
+            f"{missing} checkpoints have no regret: {metrics.name} is NaN there, or its rows "
+            "do not cover them. In the mean they count as 25%."
+        )
+    if len(times) < (MIN_CHECKPOINTS if places and not len(record) else FEW):
+        kind = "checkpoints" if places else "evaluations"
+        notes.append(
+            f"With only {len(times)} {kind}, too few to choose among, these figures mean little."
+        )
+    passes = times
+    if history.unit == "step":
+        known = (
+            (record.times("step"), record.rows[:, PASSES])
+            if len(record)
+            else (series.times, series.passes)
+        )
+        passes = np.interp(times, *known)
+    return Course(positions, times, metrics.regrets(values), passes)

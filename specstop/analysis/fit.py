@@ -1,70 +1,167 @@
 """fit: Algorithm 1 on each checkpoint, or on one array."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Literal, Unpack, overload
 
-from specstop.analysis.options import Options
+import numpy as np
+
+from specstop.analysis.options import FitOptions, Options
 from specstop.analysis.request import Request
 from specstop.analysis.results import FitResult
-from specstop.analysis.scan import with_failures
-from specstop.analysis.subject import Subject, open_source, subjects
-from specstop.checkpoints.selection import is_pattern
-from specstop.checkpoints.storage import PathLike
+from specstop.analysis.subject import left_out, open_source, outline, readable, row_of
+from specstop.display import Results
 from specstop.errors import OptionError
+from specstop.history.history import History
+from specstop.runs.storage import PathLike
 from specstop.settings import Settings, check_count
+from specstop.spectral.bootstrap import blocks, replicate, summary
 from specstop.spectral.lognormal import compare_with_lognormal
 from specstop.spectral.spectrum import Floats, as_matrix, eigenvalues
 from specstop.spectral.tail import TailFit, fit_tail, tail_logs
+from specstop.spectral.truncated import compare_with_truncated
+
+At = int | Sequence[int] | None
+MOST_REPLICATES = 10**6
 
 
+class _Extent(FitOptions, total=False):
+    at: At
+    bootstrap: int | None
+    seed: int
+
+
+@overload
 def fit(
     path: PathLike = ".",
-    matrix: str | None = None,
+    matrix: None = None,
     *,
-    at: int | None = None,
-    **options: Unpack[Options],
-) -> Any:
-    """Algorithm 1 on every checkpoint, or on the one at position `at`, as a FitResult.
+    all: Literal[False] = False,
+    **options: Unpack[_Extent],
+) -> FitResult: ...
+@overload
+def fit(
+    path: PathLike = ".", *, all: Literal[True], **options: Unpack[_Extent]
+) -> Results[FitResult]: ...
+@overload
+def fit(
+    path: PathLike = ".",
+    matrix: str | Sequence[str] | None = None,
+    *,
+    all: bool = False,
+    **options: Unpack[_Extent],
+) -> FitResult | Results[FitResult]: ...
+def fit(
+    path: PathLike = ".",
+    matrix: str | Sequence[str] | None = None,
+    *,
+    all: bool = False,
+    **options: Unpack[_Extent],
+) -> FitResult | Results[FitResult]:
+    """Algorithm 1 on every checkpoint, or on those at the positions `at`.
 
-    With `*` in `matrix`, a list with one for each match.
+    With several names in `matrix`, with `*`, or with `all`, a list with a result for each matrix.
+    `bootstrap` is the number of replicates behind each fit's intervals and p.
     """
-    if at is not None:
-        check_count("--at", at, least=0)
-    source, settings = open_source(path, Request.of(matrix, at), options)
-    results = [_fit_subject(subject, at, settings) for subject in with_failures(*subjects(source))]
-    return results if is_pattern(matrix) else results[0]
+    at, replicates, seed = (
+        options.pop("at", None),
+        options.pop("bootstrap", None),
+        options.pop("seed", 0),
+    )
+    positions = () if at is None else tuple(at) if isinstance(at, Sequence) else (at,)
+    for position in positions:
+        check_count("--at", position, least=0)
+    _check_bootstrap(replicates, seed)
+    if all and matrix:
+        raise OptionError("--all and --matrix exclude each other.", "choose one.")
+    request = (
+        Request(patterns=("*",), at=positions, everything=True)
+        if all
+        else Request.of(matrix, positions)
+    )
+    source = open_source(path, request, options)
+    histories, failed = readable(source)
+    results = [_fitted(outline(source, h, left_out(failed)), h, positions) for h in histories]
+    if replicates:
+        tails = [(row.eigenvalues, row.fit) for result in results for row in result]
+        fits = iter(_bootstrapped(tails, source.options, replicates, seed))
+        results = [
+            replace(r, checkpoints=tuple(replace(row, fit=next(fits)) for row in r))
+            for r in results
+        ]
+    return Results(results) if request.patterns else results[0]
 
 
 def fit_matrix(
-    weight: Any, x_min: float | None = None, *, p_threshold: float = 0.1, min_tail: int = 10
+    weight: object,
+    x_min: float | None = None,
+    *,
+    p_threshold: float = 0.1,
+    min_tail: int = 10,
+    bootstrap: int | None = None,
+    seed: int = 0,
 ) -> TailFit | None:
     """Algorithm 1 on a 2-D array or tensor. None where its spectrum has no tail to fit."""
-    settings = Settings(x_min=x_min, p_threshold=p_threshold, min_tail=min_tail)
-    return _full_fit(eigenvalues(as_matrix(weight)), settings)
+    options = Options.of({"x_min": x_min, "p_threshold": p_threshold, "min_tail": min_tail})
+    _check_bootstrap(bootstrap, seed)
+    spectrum = eigenvalues(as_matrix(weight))
+    found = _full_fit(spectrum, options.settings)
+    return _bootstrapped([(spectrum, found)], options, bootstrap, seed)[0] if bootstrap else found
 
 
-def _full_fit(spectrum: Floats, settings: Settings) -> TailFit | None:
-    found = fit_tail(spectrum, settings.fixed_x_min, settings.min_tail, settings.p_threshold)
+def _check_bootstrap(replicates: int | None, seed: int) -> None:
+    check_count("--seed", seed, least=0)
+    if replicates is not None:
+        check_count("--bootstrap", replicates, most=MOST_REPLICATES)
+
+
+def _full_fit(spectrum: Floats, settings: Settings, free: TailFit | None = None) -> TailFit | None:
+    x_min = settings.fixed_x_min or (free.x_min if free else None)
+    found = fit_tail(spectrum, x_min, settings.min_tail, settings.p_threshold)
     if found is None:
         return None
-    return replace(found, lognormal=compare_with_lognormal(tail_logs(spectrum, found.x_min)))
+    logs = tail_logs(spectrum, found.x_min)
+    return replace(
+        found, lognormal=compare_with_lognormal(logs), truncated=compare_with_truncated(logs)
+    )
 
 
-def _fit_subject(subject: Subject, at: int | None, settings: Settings) -> FitResult:
-    positions = [place.position for place, _ in subject.placed]
-    if at is not None and at not in positions:
-        known = sorted((p for p in positions if p is not None), key=lambda p: abs(p - at))
+def _bootstrapped(
+    tails: list[tuple[Floats, TailFit | None]], options: Options, replicates: int, seed: int
+) -> list[TailFit | None]:
+    how = options.settings.fixed_x_min is not None, options.settings.min_tail, seed
+    tasks = [
+        block
+        for index, (spectrum, found) in enumerate(tails)
+        for block in (blocks(index, spectrum, found, how, replicates) if found else ())
+    ]
+    drawn: dict[int, list[Floats]] = defaultdict(list)
+    with closing(options.work.executor().map(replicate, tasks, 2**24)) as results:
+        for done, (index, rows) in enumerate(results, 1):
+            drawn[index].append(rows)
+            if options.work.progress:
+                options.work.progress(done, len(tasks))
+    return [
+        found and replace(found, bootstrap=summary(np.concatenate(drawn[index]), found, seed))
+        for index, (_, found) in enumerate(tails)
+    ]
+
+
+def _fitted(head: FitResult, history: History, at: tuple[int, ...]) -> FitResult:
+    settings, x_min = head.settings, head.settings.fixed_x_min
+    positions = [point.place.position for point in history.points]
+    for absent in sorted(set(at) - set(positions)):
+        known = sorted((p for p in positions if p is not None), key=lambda p: abs(p - absent))
         nearest = ", ".join(map(str, sorted(known[:4])))
         raise OptionError(
-            f"{subject.run} has no readable checkpoint at {subject.unit} {at}.",
+            f"{head.run} has no readable checkpoint at {head.unit} {absent}.",
             f"the nearest are: {nearest}." if known else "leave out --at.",
         )
     rows = tuple(
-        subject.row(i, _full_fit(spectrum, settings), settings.fixed_x_min, settings.min_tail)
-        for i, spectrum in enumerate(subject.spectra())
-        if at in (None, positions[i])
+        row_of(point, _full_fit(point.eigenvalues, settings, point.fit), x_min, settings)
+        for point in history.points
+        if not at or point.place.position in at
     )
-    used = replace(settings, x_min=settings.fixed_x_min)
-    return FitResult(
-        subject.run, subject.matrix, subject.unit, used, rows, subject.skipped, subject.warnings
-    )
+    return replace(head, settings=replace(settings, x_min=x_min), checkpoints=rows)

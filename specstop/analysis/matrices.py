@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 from typing import Unpack
 
-from specstop.analysis.options import Options, split
+from specstop.analysis.options import FileOptions, Options
 from specstop.analysis.request import Request
-from specstop.analysis.source import Source
-from specstop.checkpoints.discovery import find_run
-from specstop.checkpoints.loading import open_model, said_of
-from specstop.checkpoints.log import is_log
-from specstop.checkpoints.model import Model
-from specstop.checkpoints.selection import MatrixInfo, Target
-from specstop.checkpoints.storage import PathLike, locate
+from specstop.analysis.subject import open_source
+from specstop.display import Results
 from specstop.errors import CheckpointError, MatrixError, SpecstopError
+from specstop.history.log import is_log
+from specstop.runs.discovery import find_run
+from specstop.runs.storage import PathLike, locate
+from specstop.weights.loading import open_model, said_of
+from specstop.weights.model import Model
+from specstop.weights.selection import MatrixInfo, Target
 
 
 @dataclass(frozen=True)
@@ -23,18 +24,15 @@ class Listed(MatrixInfo):
 
 
 def matrices(
-    path: PathLike = ".", *, all: bool = False, **options: Unpack[Options]
-) -> list[Listed]:
+    path: PathLike = ".", *, all: bool = False, **options: Unpack[FileOptions]
+) -> Results[Listed]:
     """The attention matrices of a run, checkpoint or log; with `all`, every 2-D tensor."""
-    _, read, work = split(options)
+    read = Options.of(options).read
     location = locate(path)
     if is_log(location):
-        source = Source(path, Request(patterns=("*", "*:all")), read, work)
-        source.refresh()
-        firsts = (
-            next((r.matrix for r in group if r.matrix), None) for _, group in source.grouped()
-        )
-        return [Listed(**vars(info)) for info in firsts if info]
+        histories = open_source(path, Request(patterns=("*", "*:all")), options).histories.values()
+        firsts = (history.points[0].snapshot.matrix for history in histories if history.points)
+        return Results(Listed(**vars(info)) for info in firsts if info)
     run = find_run(location, read)
     errors: list[SpecstopError] = []
     for candidate in run.candidates:
@@ -45,7 +43,9 @@ def matrices(
                 others = [target for target in others if target.part in ("", "all")]
                 if not named and not others:
                     raise CheckpointError("holds no 2-D weights.", "give the model's weights.")
-                return [_listed(model, t) for t in (named + others if all or not named else named)]
+                return Results(
+                    _listed(model, t) for t in (named + others if all or not named else named)
+                )
         except (CheckpointError, MatrixError) as error:
             errors.append(said_of(run.root / candidate.path, error))
     raise errors[0]

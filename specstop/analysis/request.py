@@ -1,12 +1,15 @@
 """Which matrices are wanted, at which checkpoints."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import TypeVar
 
-from specstop.checkpoints.candidates import Candidate
-from specstop.checkpoints.positions import arrange
-from specstop.checkpoints.selection import Target, choose, is_pattern, match
+from specstop.errors import OptionError
+from specstop.runs.candidates import Candidate
+from specstop.runs.positions import arrange
+from specstop.weights.selection import Target, choose, is_pattern, match
 
 T = TypeVar("T")
 
@@ -18,21 +21,59 @@ class Request:
     matrix: str | None = None
     patterns: tuple[str, ...] = ()
     every: int = 1
-    at: int | None = None
+    at: tuple[int, ...] = ()
+    everything: bool = False  # every 2-D weight, each beside its shuffled self
+    record: bool = False  # the training record too
 
     @classmethod
-    def of(cls, matrix: str | None, at: int | None = None) -> "Request":
-        """From --matrix, which may hold a pattern."""
-        return (
-            cls(patterns=(matrix,), at=at) if matrix and is_pattern(matrix) else cls(matrix, at=at)
-        )
+    def of(cls, matrix: str | Sequence[str] | None, at: tuple[int, ...] = ()) -> "Request":
+        """From --matrix, which may hold a pattern or several names."""
+        if matrix is None or (isinstance(matrix, str) and not is_pattern(matrix)):
+            return cls(matrix, at=at)
+        names = tuple(matrix) if isinstance(matrix, list | tuple) else (matrix,)
+        if not names or not all(isinstance(name, str) for name in names):
+            raise OptionError(f"--matrix is {matrix!r}.", "give a name or key, or a list of them.")
+        return cls(patterns=names, at=at)
+
+    @classmethod
+    def of_one(cls, matrix: str | None, command: str) -> "Request":
+        if (request := cls.of(matrix)).patterns:
+            raise OptionError(
+                f"{command} takes one matrix.", "give --matrix a name or key without *."
+            )
+        return request
+
+    def with_record(self) -> "Request":
+        return replace(self, record=True)
 
     @property
     def is_default(self) -> bool:
         return not self.matrix and not self.patterns
 
     def among(self, offered: Sequence[Target]) -> list[Target]:
+        if self.everything:
+            return [t for t in offered if len(t.shape) == 2 and t.part != "all"] or match(
+                "*", offered
+            )
         return match(self.patterns, offered) if self.patterns else [choose(self.matrix, offered)]
+
+    def remarks(self, chosen: Sequence[Target]) -> list[str]:
+        """Of what a pattern of keys has passed over."""
+        by_key = [
+            p
+            for p in self.patterns
+            if is_pattern(p)
+            and ":" not in p
+            and not any(fnmatchcase(t.name or "", p.lower()) for t in chosen)
+        ]
+        parts = Counter(target.key for target in chosen if target.part)
+        alone = [t.key for t in chosen if t.part == "v" and parts[t.key] == 1]
+        if not (by_key and alone):
+            return []
+        return [
+            f"Q and K are left out of {len(alone)} fused tensors, such as {alone[0]}: a key means "
+            f"its V. Ask for '{by_key[0]}:q', or use `fit --all`."
+        ]
 
     def thin(self, checkpoints: list[T]) -> list[T]:
         return checkpoints[:: self.every]
@@ -47,7 +88,7 @@ class Request:
             return self.thin(ordered)
         # A trainer_state.json may show that the run counts epochs, though the names count steps.
         sides = {file.name for candidate in numbered for file in candidate.side_files}
-        at = [candidate for place, candidate in pairs if place.position == self.at]
-        if self.at is not None and at and not guessed and "trainer_state.json" not in sides:
+        at = [candidate for place, candidate in pairs if place.position in self.at]
+        if at and len(at) >= len(self.at) and not guessed and "trainer_state.json" not in sides:
             return at
         return ordered + [candidate for candidate in candidates if not candidate.numbered]

@@ -1,14 +1,23 @@
 """What the public functions return."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
-from specstop.checkpoints.selection import MatrixInfo
-from specstop.dynamics.rules import Status
+from specstop.display import Displayed
+from specstop.rules.curve import Look
+from specstop.rules.phases import SETTLED
+from specstop.rules.verdict import Figure, Verdict
 from specstop.settings import Settings
 from specstop.spectral.indicator import Indicator
 from specstop.spectral.spectrum import Floats
 from specstop.spectral.tail import TailFit
+from specstop.weights.selection import MatrixInfo
+
+MEASURES = ("stable_rank", "log_norm", "log_spectral_norm", "alpha_weighted", "above_shuffled")
+FURTHER_TESTS = ("lognormal", "truncated", "bootstrap")  # of a fit, which `scan` leaves out
+NO_MATRIX = MatrixInfo("", "", ())  # of a run that has a training record and no weights
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,15 @@ class Checkpoint:
     no_fit: str | None = None
     phase: str | None = None
     indicator: Indicator | None = None
+    movement: float | None = None
+    memorising: Look | None = None  # the latest test of the training loss
+    above_shuffled: int | None = None  # eigenvalues above all of the same entries, shuffled
+
+    @property
+    def figures(self) -> list[Figure]:
+        """The numbers that the rules test here, with their limits."""
+        found = [] if self.movement is None else [Figure("movement", self.movement, SETTLED)]
+        return found + ([self.memorising.figure] if self.memorising else [])
 
     @property
     def n_eigenvalues(self) -> int:
@@ -32,6 +50,40 @@ class Checkpoint:
     @property
     def lambda_max(self) -> float:
         return float(self.eigenvalues[-1])
+
+    @property
+    def stable_rank(self) -> float | None:
+        return float(self.eigenvalues.sum()) / self.lambda_max if self.lambda_max else None
+
+    @property
+    def log_norm(self) -> float | None:
+        """log₁₀ of the squared Frobenius norm."""
+        return math.log10(self.eigenvalues.sum()) if self.lambda_max else None
+
+    @property
+    def log_spectral_norm(self) -> float | None:
+        return math.log10(self.lambda_max) if self.lambda_max else None
+
+    @property
+    def alpha_weighted(self) -> float | None:
+        return self.fit.alpha * math.log10(self.lambda_max) if self.fit else None
+
+
+class Rows(Sequence[Checkpoint]):
+    """Rows that are worked out on demand, so that a report after every checkpoint stays cheap."""
+
+    def __init__(self, count: int, row: Callable[[int], Checkpoint]) -> None:
+        self._indices, self._row = range(count), row
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = self._indices[index]
+        return tuple(map(self._row, chosen)) if isinstance(index, slice) else self._row(chosen)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and tuple(self) == tuple(other)
 
 
 @dataclass(frozen=True)
@@ -48,22 +100,6 @@ class Peak:
     position: int | None
     x_min: float
     value: float
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """`position` is the checkpoint to keep; under `continue`, the best so far."""
-
-    status: Status
-    position: int | None
-    path: str | None
-    known_at: int | None
-    reason_code: str
-    reason: str
-
-    @property
-    def should_stop(self) -> bool:
-        return self.status is Status.STOP
 
 
 @dataclass(frozen=True)
@@ -84,19 +120,38 @@ class Validation:
     regret: float | None
     interpolated: bool
     curves: dict[str, tuple[Floats, Floats]] = field(repr=False, compare=False)
+    goal: str = "min"
+    better: int | None = None  # a position that the metric clearly prefers to the verdict's
 
 
 @dataclass(frozen=True)
-class FitResult:
+class Training:
+    """The training record that the rules saw. `columns` gives the log's name for each meaning."""
+
+    source: str
+    columns: dict[str, str]
+    entries: int
+    passes: float | None
+    planned_steps: int | None
+    looks: Sequence[Look] = field(repr=False)
+    curve: tuple[Sequence[float], Sequence[float]] = field(repr=False, compare=False)
+    offset: float = field(default=0, repr=False)  # of those times over the run's positions
+
+
+@dataclass(frozen=True)
+class FitResult(Displayed):
     """Also a sequence of its checkpoints. Their paths are relative to `run`."""
 
     run: str
     matrix: MatrixInfo
     unit: str
     settings: Settings
-    checkpoints: tuple[Checkpoint, ...]
-    skipped: tuple[Skipped, ...]
-    warnings: tuple[str, ...]
+    checkpoints: Sequence[Checkpoint] = field(repr=False)
+    skipped: tuple[Skipped, ...] = field(repr=False)
+    warnings: tuple[str, ...] = field(repr=False)
+
+    def whole(self) -> Self:
+        return replace(self, checkpoints=tuple(self.checkpoints))
 
     def __len__(self) -> int:
         return len(self.checkpoints)
@@ -121,3 +176,6 @@ class ScanResult(FitResult):
     verdict: Verdict
     cautions: tuple[str, ...] = ()
     validation: Validation | None = None
+    evidence: dict[str, Verdict] = field(default_factory=dict, repr=False)  # by rule
+    training: Training | None = field(default=None, repr=False)
+    finished: bool = False

@@ -1,124 +1,139 @@
 """scan: the phases of a run, and where to stop."""
 
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
-from typing import Any, Unpack
+from itertools import pairwise
+from typing import Unpack, overload
 
-from specstop.analysis.options import Options
+from specstop.analysis.options import ScanOptions
 from specstop.analysis.request import Request
-from specstop.analysis.results import Checkpoint, Peak, Phase, ScanResult, Verdict
-from specstop.analysis.subject import Subject, open_source, subjects
+from specstop.analysis.results import Checkpoint, FitResult, Peak, Phase, Rows, ScanResult, Training
+from specstop.analysis.subject import left_out, open_source, outline, readable, row_of
 from specstop.analysis.validation import with_validation
-from specstop.checkpoints.selection import Target, is_pattern
-from specstop.checkpoints.storage import PathLike
-from specstop.dynamics.cautions import cautions
-from specstop.dynamics.rules import Decision, Status, decide, largest_indicator
-from specstop.dynamics.trajectory import Trajectory
-from specstop.errors import SpecstopError
-from specstop.settings import Settings
+from specstop.display import Results
+from specstop.history.record import PASSES
+from specstop.history.snapshot import Point
+from specstop.rules import EVIDENCE
+from specstop.rules.curve import EPSILON
+from specstop.rules.replay import Replay
+from specstop.rules.verdict import Verdict
+from specstop.runs.storage import PathLike
 
 
+@overload
 def scan(
-    run: PathLike = ".",
-    matrix: str | None = None,
-    *,
-    metrics: PathLike | None = None,
-    metric: str | None = None,
-    **options: Unpack[Options],
-) -> Any:
-    """The phases and verdict of a run or spectrum log, as a ScanResult.
+    run: PathLike = ".", matrix: None = None, **options: Unpack[ScanOptions]
+) -> ScanResult: ...
+@overload
+def scan(
+    run: PathLike, matrix: list[str] | tuple[str, ...], **options: Unpack[ScanOptions]
+) -> Results[ScanResult]: ...
+@overload
+def scan(
+    run: PathLike = ".", matrix: str | None = None, **options: Unpack[ScanOptions]
+) -> ScanResult | Results[ScanResult]: ...
+def scan(
+    run: PathLike = ".", matrix: str | Sequence[str] | None = None, **options: Unpack[ScanOptions]
+) -> ScanResult | Results[ScanResult]:
+    """The phases and verdict of a run or spectrum log.
 
-    With `*` in `matrix`, a list with one for each match.
+    With several names in `matrix`, or with `*`, a list with a result for each match.
     """
-    source, settings = open_source(run, Request.of(matrix), options)
-    found, failed = subjects(source)
-    results = [
-        with_validation(scan_subject(subject, settings), source, subject, (metrics, metric))
-        for subject in with_failures(found, failed)
+    source = open_source(run, Request.of(matrix).with_record(), options)
+    histories, failed = readable(source)
+    results: Results[ScanResult] = Results()
+    for history in histories:
+        result = scan_result(outline(source, history, left_out(failed)), Replay(history).catch_up())
+        results.append(with_validation(result.whole(), source, history))
+    return results if source.request.patterns else results[0]
+
+
+def scan_rows(replay: Replay) -> Rows:
+    """The rows as they stand now, each worked out only if it is asked for."""
+    past, x_min = replay.past, replay.rule.x_min(replay.past)
+    starts = [start for start in (past.phases.second, past.phases.third) if start is not None]
+
+    def row(index: int) -> Checkpoint:
+        point = past.points[index]
+        looks = past.curve.looks
+        seen = bisect_right(looks, point.place.time + EPSILON, key=lambda look: look.time)
+        return replace(
+            row_of(point, point.fit, None, past.settings),
+            phase="I" * (1 + sum(index >= start for start in starts)),
+            indicator=point.indicator(x_min, past.settings),
+            movement=past.phases.movements[index],
+            memorising=looks[seen - 1] if seen else None,
+        )
+
+    return Rows(len(past.points), row)
+
+
+def scan_result(head: FitResult, replay: Replay) -> ScanResult:
+    """The scan as it stands at the replay's moment."""
+    past, verdict = replay.past, replay.verdict()
+    places = [0, past.phases.second, past.phases.third]
+    edges = [*(start for start in places if start is not None), len(past.points)]
+    phases = [
+        Phase("I" * number, past.points[start].place.position, past.points[end - 1].place.position)
+        for number, (start, end) in enumerate(pairwise(edges), 1)
+        if start < end
     ]
-    return results if is_pattern(matrix) else results[0]
-
-
-def with_failures(
-    found: list[Subject], failed: list[tuple[Target, SpecstopError]]
-) -> list[Subject]:
-    notes = tuple(f"{target.label} is left out: {error.message}" for target, error in failed)
-    return [replace(subject, warnings=subject.warnings + notes) for subject in found]
-
-
-def scan_subject(subject: Subject, settings: Settings) -> ScanResult:
-    trajectory = subject.trajectory(settings)
-    return scan_result(subject, trajectory, decide(trajectory, settings), settings)
-
-
-def verdict_of(trajectory: Trajectory, decision: Decision, path: str | None = None) -> Verdict:
-    outcome = decision.outcome
-    chosen, known_at = (
-        None if index is None else trajectory.points[index].position
-        for index in (outcome.chosen, outcome.known_at)
-    )
-    return Verdict(outcome.status, chosen, path, known_at, outcome.reason_code, outcome.reason)
-
-
-def scan_row(
-    subject: Subject, trajectory: Trajectory, decision: Decision, settings: Settings, index: int
-) -> Checkpoint:
-    point = trajectory.points[index]
-    return replace(
-        subject.row(index, point.fit, None, settings.min_tail),
-        phase=decision.phase(index),
-        indicator=point.indicator(decision.x_min, settings),
-    )
-
-
-def scan_result(
-    subject: Subject, trajectory: Trajectory, decision: Decision, settings: Settings
-) -> ScanResult:
-    """The scan as it stood at a decision, which may have seen only part of the trajectory."""
-    points = trajectory.points[: decision.seen]
-    chosen, window = decision.outcome.chosen, decision.phases.window
-    rows = tuple(scan_row(subject, trajectory, decision, settings, i) for i in range(len(points)))
-    stretches = [list(group) for _, group in groupby(rows, key=lambda row: row.phase)]
-    peak = None
-    if decision.peak is not None:
-        indicator = points[decision.peak].indicator(decision.peak_x_min, settings)
-        assert indicator
-        peak = Peak(points[decision.peak].position, decision.peak_x_min, indicator.value)
-    has_window = settings.rule == "window" and window and chosen is not None
+    peak, x_min = None, replay.rule.peak_x_min(past)
+    index = past.peak(x_min)
+    if index is not None and (found := past.points[index].indicator(x_min, past.settings)):
+        peak = Peak(past.points[index].place.position, x_min, found.value)
     return ScanResult(
-        subject.run,
-        subject.matrix,
-        subject.unit,
-        replace(settings, x_min=decision.x_min),
-        rows,
-        subject.skipped,
-        subject.warnings + _deletion(subject, trajectory, decision, settings),
-        phases=tuple(Phase(s[0].phase or "", s[0].position, s[-1].position) for s in stretches),
-        peak=peak,
-        window=(points[window[0]].position, points[window[-1]].position) if has_window else None,
-        verdict=verdict_of(trajectory, decision, None if chosen is None else rows[chosen].path),
-        cautions=tuple(cautions(trajectory, decision, settings).values()),
+        head.run,
+        head.matrix,
+        head.unit,
+        replace(head.settings, x_min=replay.rule.x_min(past)),
+        scan_rows(replay),
+        head.skipped,
+        head.warnings + _deletion(replay, verdict),
+        tuple(phases),
+        peak,
+        verdict.window,
+        verdict,
+        verdict.cautions,
+        evidence={name: replay.verdict(name) for name in EVIDENCE},
+        training=_training(replay),
+        finished=replay.history.record.finished,
     )
 
 
-def _deletion(
-    subject: Subject, trajectory: Trajectory, decision: Decision, settings: Settings
-) -> tuple[str, ...]:
-    """Where the checkpoint of a stop is gone, name the best that is left."""
-    chosen = decision.outcome.chosen
-    if chosen is None or decision.outcome.status is not Status.STOP:
+def _training(replay: Replay) -> Training | None:
+    record, curve = replay.history.record, replay.past.curve
+    if not len(record):
+        return None
+    passes = float(record.rows[-1, PASSES])
+    return Training(
+        record.source,
+        record.columns,
+        len(record),
+        None if math.isnan(passes) else passes,
+        record.planned,
+        tuple(curve.looks),
+        (curve.times[:], curve.losses[:]),
+        -replay.past.position(0),
+    )
+
+
+def best_left(verdict: Verdict, left: list[Point]) -> Point:
+    """In place of a checkpoint that is gone: the nearest in time, and the later of two."""
+    return min(reversed(left), key=lambda p: abs((p.place.position or 0) - (verdict.position or 0)))
+
+
+def _deletion(replay: Replay, verdict: Verdict) -> tuple[str, ...]:
+    history = replay.history
+    if not verdict.should_stop or not history.deleted:
         return ()
-    if (reading := subject.placed[chosen][1]) not in subject.deleted:
+    left = [point for point in history.points if point.snapshot not in history.deleted]
+    if any(point.place.position == verdict.position for point in left):
         return ()
-    gone = f"The recommended checkpoint, {reading.path}, has been deleted or written over."
-    left = [index for index, (_, r) in enumerate(subject.placed) if r not in subject.deleted]
+    gone = f"The recommended checkpoint, {verdict.path}, has been deleted or written over."
     if not left:
         return (gone,)
-    # The rule looks no earlier than its window, and an early milestone is no better for surviving.
-    start = decision.phases.window[0] if settings.rule == "window" else 0
-    late = [index for index in left if index >= start] or left[-1:]
-    best = largest_indicator(trajectory, late, decision.x_min, settings)
-    best = late[0] if best is None else best
-    return (
-        f"{gone} The best one left is {subject.placed[best][1].path} ({trajectory.label(best)}).",
-    )
+    best = best_left(verdict, left)
+    return (f"{gone} The best one left is {best.snapshot.path} ({replay.past.label(best.place)}).",)

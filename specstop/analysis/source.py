@@ -1,168 +1,215 @@
-"""The readings of a run: from its checkpoints, from a spectrum log, or from both."""
+"""Keeps a History for each matrix that was asked for up to date with a folder or a log."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
-from specstop.analysis.options import WorkOptions
+from specstop.analysis.logbook import Logbook, beside_log, beside_run, resumed, without_weights
+from specstop.analysis.options import Options
 from specstop.analysis.request import Request
 from specstop.analysis.worker import Job, run_jobs
-from specstop.checkpoints.candidates import Candidate
-from specstop.checkpoints.discovery import NoCheckpointsError, Run, find_run
-from specstop.checkpoints.loading import about, open_model, said_of
-from specstop.checkpoints.log import Line, Log, LogWriter, is_log, read_log
-from specstop.checkpoints.model import Model
-from specstop.checkpoints.options import ReadOptions
-from specstop.checkpoints.reading import Reading, Series, abandoned, assemble
-from specstop.checkpoints.selection import Target
-from specstop.checkpoints.storage import Location, PathLike, locate
 from specstop.errors import CheckpointError, LogError, MatrixError, OptionError, SpecstopError
+from specstop.history.history import History
+from specstop.history.log import Log, is_log, targets_of
+from specstop.history.snapshot import Snapshot
+from specstop.records.files import by_kind, is_trainers_log
+from specstop.rules import RULES
+from specstop.runs.candidates import Candidate
+from specstop.runs.discovery import NoCheckpointsError, Run, SeveralRunsError, find_run
+from specstop.runs.storage import Location, PathLike, locate
+from specstop.weights.loading import about, open_model, said_of
+from specstop.weights.model import Model
+from specstop.weights.selection import Target, choose
 
 PROBES = 3  # checkpoints that must lack a matrix before the run is said to
 
 
 class Source:
-    """Keeps every reading that it has made or found in a log. `refresh` brings it up to date."""
+    """With `request.record`, the histories get the training record, and may have nothing else."""
 
-    def __init__(
-        self, path: PathLike, request: Request, read: ReadOptions, work: WorkOptions
-    ) -> None:
-        self.location, self.request, self._read, self._work = locate(path), request, read, work
-        self.targets: list[Target] = []
+    def __init__(self, path: PathLike, request: Request, options: Options) -> None:
+        self.location, self.request, self.options = locate(path), request, options
+        self.histories: dict[Target, History] = {}
         self.run: Run | None = None
-        self._signature = read.signature()
-        self._writer = None
-        self._thinned_to: set[str] | None = None
-        self.is_log = is_log(self.location)
-        if self.is_log and work.log and locate(work.log).identity() != self.location.identity():
+        self.logbook = Logbook(options.record)
+        self.notes: list[str] = []
+        self.default: Target | None = None
+        self.bare: History | None = None  # the run, while it has no weights
+        self._signature = options.read.signature()
+        self.is_log, own = is_log(self.location), options.work.log
+        if self.is_log and own and locate(own).identity() != self.location.identity():
             raise OptionError(f"{self.location} is a spectrum log already.", "leave out --log.")
-        if work.log and not self.is_log:
-            self._writer = LogWriter(work.log)
-        self.log = self._writer.log if self._writer else Log()
+        self.log = Log.to_write(own) if own and not self.is_log else Log()
 
-    def refresh(self) -> list[Reading]:
-        """Read what is new or rewritten. Returns the readings that this changed."""
-        if self.is_log:
-            self.log = read_log(self.location)
-            self._choose_from_log()
-            return []
-        self.run = find_run(self.location, self._read)
-        candidates = self.request.worth_reading(self.run.candidates)
-        if self.request.every > 1 and candidates[0].numbered:
-            self._thinned_to = {candidate.path for candidate in candidates}
-        before = dict(self.log.lines)
-        with ExitStack() as stack:
-            self.targets = self.targets or self._targets_in_log(candidates)
-            opened = {} if self.targets else self._probe(candidates, stack)
-            jobs = [
-                Job(candidate, missing, opened.get(candidate.path))
-                for candidate, missing in self._missing(candidates, self.targets)
-            ]
-            fresh = self._read_all(jobs)
-        on_disk = {candidate.path for candidate in self.run.candidates}
-        gone = [r for r in self.readings() if r.path not in on_disk]
-        self.drop(reading for reading in gone if reading.error)
-        changed = [
-            reading
-            for reading in fresh
-            if (old := before.get((self._signature, *reading.slot))) is None
-            or old.dropped
-            or not old.reading.same_spectrum(reading)
-        ]
-        overwritten = [r for r in self.readings() if not r.numbered and r.stamp]
-        self.drop(abandoned(changed, gone + overwritten))
-        return changed
+    def refresh(self, growing: bool = False) -> "Source":
+        """Read what is new or rewritten. With `growing`, a job may be writing."""
+        rule, self.notes = RULES[self.options.settings.rule], []
+        try:
+            if self.is_log:
+                self._from_log()
+            else:
+                self._from_files(growing)
+        except (NoCheckpointsError, CheckpointError, MatrixError) as error:
+            absent = type(error) is NoCheckpointsError and not self.options.read.glob
+            excused = (
+                self.request.is_default and rule.works_without_weights
+                if absent
+                else not rule.reads_weights
+            )
+            if self.histories or not (
+                self.request.record and excused and self._from_record(growing)
+            ):
+                raise
+            self.notes += [] if absent else [f"The weights are left out: {error.message}"]
+        else:
+            self.bare = None
+            if self.request.record and self.histories:
+                self._add_record(growing)
+        return self
 
-    def logged(self) -> list[Reading]:
-        """The standing readings of every matrix."""
-        return [line.reading for line in self._lines() if not line.dropped]
+    def _add_record(self, growing: bool) -> None:
+        history = max(self.histories.values(), key=lambda history: len(history.points))
+        if self.run:
+            self.logbook.look(by_kind(beside_run(self.run, history, growing)), growing)
+        else:
+            self.logbook.look(beside_log(self.location), growing)
+        record, _, self.notes = self.logbook.record(history)
+        if (
+            len(self.log.record)
+            and not self.options.record.files
+            and (self.is_log or not len(record))
+        ):
+            record = self.log.record
+        if not self.is_log:
+            self.log.keep(record)
+        for history in self.histories.values():
+            history.take(record)
 
-    def readings(self) -> list[Reading]:
-        wanted = {target.identity for target in self.targets}
-        return [reading for reading in self.logged() if reading.target.identity in wanted]
-
-    def grouped(self) -> list[tuple[Target, list[Reading]]]:
-        grouped = defaultdict(list)
-        for reading in self.readings():
-            grouped[reading.target.identity].append(reading)
-        return [(target, grouped[target.identity]) for target in self.targets]
-
-    def assemble(self, readings: list[Reading]) -> Series:
-        """One matrix's readings in order, thinned as asked."""
-        if self._thinned_to is not None:
-            return assemble(reading for reading in readings if reading.path in self._thinned_to)
-        series = assemble(readings)
-        return replace(series, placed=self.request.thin(series.placed))
-
-    def drop(self, readings: Iterable[Reading]) -> None:
-        self._record([Line(reading, self._signature, dropped=True) for reading in readings])
+    def _from_record(self, growing: bool) -> bool:
+        self.logbook.look(without_weights(self.location), growing)
+        history = self.bare or History(self.options.settings)
+        record, history.unit, self.notes = self.logbook.record(history)
+        if not len(record) and record.source and not growing:
+            raise NoCheckpointsError(
+                f"{self.location} holds no checkpoints, and {record.source} has no training loss.",
+                "give the folder of the checkpoints, or name the column with --loss-column.",
+            )
+        history.take(record)
+        self.bare = history if len(record) else None
+        return bool(self.bare)
 
     def where(self, path: str) -> Location:
         """A checkpoint's path as the user would type it."""
         root = self.run.root if self.run else Location(".")
         return root if path == "." else root / path
 
-    def _lines(self) -> list[Line]:
-        return [line for line in self.log.lines.values() if line.options == self._signature]
+    def _logged(self) -> list[Snapshot]:
+        return [snapshot for snapshot in self.log.snapshots if snapshot.options == self._signature]
 
-    def _record(self, lines: list[Line]) -> None:
-        if self._writer:
-            self._writer.append(lines)
-        for line in lines:
-            self.log.add(line)
+    def _follow(self, targets: list[Target], logged: list[Snapshot]) -> None:
+        grouped = defaultdict(list)
+        for snapshot in logged:
+            grouped[snapshot.target.identity].append(snapshot)
+        for target in targets:
+            history = History(self.options.settings, None if self.is_log else self.log.append)
+            self.histories.setdefault(target, history).recall(grouped[target.identity])
 
-    @staticmethod
-    def _logged_targets(lines: Iterable[Line]) -> list[Target]:
-        usable = [line.reading for line in lines if not line.dropped]
-        # Those with a shape first: a failed reading records none.
-        usable.sort(key=lambda reading: reading.error is not None)
-        firsts = {reading.target.identity: reading.target for reading in reversed(usable)}
-        return sorted(firsts.values(), key=Target.order)
-
-    def _choose_from_log(self) -> None:
-        lines = [line for line in self.log.lines.values() if not line.dropped]
-        if not lines:
+    def _from_log(self) -> None:
+        seen, self.log = len(self._logged()), Log.read(self.location)
+        if not self.log.snapshots:
             raise NoCheckpointsError(
                 f"{self.location} is a spectrum log with no checkpoints in it.",
                 "fill it with `specstop scan RUN --log FILE`.",
             )
-        if not self._signature:  # the reading options of the latest line
-            self._signature = lines[-1].options
-        elif not self._lines():
+        if not self.options.read.signature() and not seen:  # those of the latest line
+            self._signature = self.log.snapshots[-1].options
+        if not (offered := targets_of(self._logged())):
             raise LogError(
                 f"{self.location} holds nothing that was read with {self._signature}.",
                 "leave out those options, or scan the checkpoints themselves.",
             )
-        offered = self._logged_targets(self._lines())
-        only_one = self.request.is_default and len(offered) == 1
         with about(self.location):
-            self.targets = offered if only_one else self.request.among(offered)
+            alone = self.request.is_default and len(offered) == 1
+            marked = [s.target for s in self._logged() if s.default and s.matrix]
+            if self.request.is_default and (alone or marked):
+                offered = marked[-1:] or offered
+            elif not self.histories:
+                with suppress(MatrixError, CheckpointError):
+                    self.default = choose(None, offered)
+                offered = self.request.among(offered)
+            targets = list(self.histories) or offered
+        self._follow(targets, self._logged()[seen:])
+        for history in self.histories.values():
+            history.settle()
+            history.points = self.request.thin(history.points)
 
-    def _targets_in_log(self, candidates: list[Candidate]) -> list[Target]:
-        """The one matrix asked for, if the log has it for these very files: then none is opened."""
-        versions = {(candidate.path, candidate.version) for candidate in candidates}
-        lines = [
-            line
-            for line in self._lines()
-            if (line.default or self.request.matrix)
-            and line.reading.error is None
-            and (line.reading.path, line.reading.version) in versions
-        ]
-        if self.request.patterns or not lines:
-            return []
+    def _from_files(self, growing: bool) -> None:
+        if self.request.record and is_trainers_log(self.location):
+            raise NoCheckpointsError(
+                f"{self.location} is a trainer's log, and holds no weights.",
+                "give the folder of the checkpoints.",
+            )
         try:
-            return self.request.among(self._logged_targets(lines))
+            run = find_run(self.location, self.options.read, growing)
+        except SeveralRunsError as error:
+            if not (joined := resumed(error.runs, self.logbook)):
+                raise
+            run = joined
+        self.run = run
+        candidates = self.request.worth_reading(run.candidates)
+        files = {candidate.path: candidate.version for candidate in run.candidates}
+        with ExitStack() as stack:
+            opened: dict[str, Model] = {}
+            if not self.histories:
+                targets = self._targets_in_log(files) or self._probe(candidates, opened, stack)
+                self._claim_log(run, files)
+                self._follow(targets, [s for s in self._logged() if run.covers(s.path)])
+            jobs = [
+                Job(c, missing, opened.get(c.path), self.request.everything)
+                for c, missing in self._missing(candidates)
+            ]
+            self._read(jobs)
+        thinned = self.request.every > 1 and candidates[0].numbered
+        for history in self.histories.values():
+            history.settle(files, {c.path for c in candidates} if thinned else None, growing)
+            history.points = history.points if thinned else self.request.thin(history.points)
+
+    def _claim_log(self, run: Run, files: dict[str, str]) -> None:
+        def read(target: Target) -> list[Snapshot]:
+            jobs = [Job(c, (target,)) for c in self.log.telling(run.candidates)]
+            return [
+                s for batch in run_jobs(jobs, self.options.read, self.options.work) for s in batch
+            ]
+
+        self.log.claim(run.folder, files, read)
+
+    def _targets_in_log(self, files: dict[str, str]) -> list[Target]:
+        """The one matrix asked for, if the log has it for these very files: then none is opened."""
+        logged = [
+            s
+            for s in self._logged()
+            if (s.default or self.request.matrix) and s.matrix and files.get(s.path) == s.version
+        ]
+        try:
+            return (
+                self.request.among(targets_of(logged))
+                if logged and not self.request.patterns
+                else []
+            )
         except MatrixError:
             return []
 
-    def _probe(self, candidates: list[Candidate], stack: ExitStack) -> dict[str, Model]:
-        """Learn from the first sound checkpoint which matrices are meant."""
+    def _probe(
+        self, candidates: list[Candidate], opened: dict[str, Model], stack: ExitStack
+    ) -> list[Target]:
+        """Learn from the first sound checkpoint which matrices are meant, and keep it open."""
         errors: list[SpecstopError] = []
         for candidate in sorted(candidates, key=lambda c: not c.numbered):
             try:
-                model = stack.enter_context(open_model(candidate, self._read))
+                model = stack.enter_context(open_model(candidate, self.options.read))
                 targets = self.request.among(model.targets)
+                with suppress(MatrixError, CheckpointError):
+                    self.default = choose(None, model.targets)
                 if not self.request.patterns:
                     model.describe(targets[0])
             except (CheckpointError, MatrixError) as error:
@@ -171,44 +218,25 @@ class Source:
                 if sum(isinstance(error, MatrixError) for error in errors) == PROBES:
                     break
             else:
-                self.targets = targets
-                return {} if self._work.scheduler else {candidate.path: model}
+                if not self.options.work.scheduler:
+                    opened[candidate.path] = model
+                return targets
         raise next((error for error in errors if isinstance(error, MatrixError)), errors[0])
 
-    def _missing(
-        self, candidates: list[Candidate], targets: list[Target]
-    ) -> list[tuple[Candidate, tuple[Target, ...]]]:
-        # A failure may pass, so it is tried again. A dropped file stays dropped until rewritten.
+    def _missing(self, candidates: list[Candidate]) -> list[tuple[Candidate, tuple[Target, ...]]]:
         known = {
-            (line.reading.target.identity, line.reading.path, line.reading.version)
-            for line in self._lines()
-            if line.reading.error is None
+            target: history.known(self.request.everything)
+            for target, history in self.histories.items()
         }
         return [
             (c, missing)
             for c in candidates
-            if (
-                missing := tuple(t for t in targets if (t.identity, c.path, c.version) not in known)
-            )
+            if (missing := tuple(t for t in known if (c.path, c.version) not in known[t]))
         ]
 
-    def _read_all(self, jobs: list[Job]) -> list[Reading]:
-        fresh: list[Reading] = []
-        with closing(run_jobs(jobs, self._read, self._work)) as results:
-            for readings in results:
-                news = [reading for found in readings if (reading := self._as_news(found))]
-                default = self.request.is_default
-                self._record([Line(reading, self._signature, default) for reading in news])
-                fresh += news
-        return fresh
-
-    def _as_news(self, reading: Reading) -> Reading | None:
-        line = self.log.lines.get((self._signature, *reading.slot))
-        if line is None or line.dropped:
-            return reading
-        old = line.reading
-        if reading.error:
-            return None if old.version == reading.version else reading
-        # A checkpoint that is being deleted may lose its trainer_state.json first.
-        lost_epoch = reading.stamp.epoch is None and reading.same_spectrum(old)
-        return replace(reading, stamp=old.stamp) if lost_epoch else reading
+    def _read(self, jobs: list[Job]) -> None:
+        default = self.request.is_default
+        with closing(run_jobs(jobs, self.options.read, self.options.work)) as results:
+            for snapshot in (snapshot for batch in results for snapshot in batch):
+                marked = replace(snapshot, options=self._signature, default=default)
+                self.histories[snapshot.target].add(marked)

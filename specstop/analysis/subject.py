@@ -1,117 +1,93 @@
-"""One matrix over one run, fitted and ready for a rule, with what the user should know of it."""
+"""What every result says of its run: the matrix, the skipped files and the warnings."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import median
 from typing import Any
 
-from specstop.analysis.options import split
+from specstop.analysis.options import Options
 from specstop.analysis.request import Request
-from specstop.analysis.results import Checkpoint, Skipped
+from specstop.analysis.results import NO_MATRIX, Checkpoint, FitResult, Skipped
 from specstop.analysis.source import Source
-from specstop.checkpoints.loading import said_of
-from specstop.checkpoints.positions import Place
-from specstop.checkpoints.reading import Reading, Series
-from specstop.checkpoints.selection import MatrixInfo, Target
-from specstop.checkpoints.storage import PathLike
-from specstop.dynamics.trajectory import Point, Trajectory
-from specstop.errors import CheckpointError, MatrixError, SpecstopError
+from specstop.errors import SpecstopError
+from specstop.history.history import History
+from specstop.history.snapshot import Point
+from specstop.runs.discovery import NoCheckpointsError
+from specstop.runs.storage import PathLike
 from specstop.settings import Settings
-from specstop.spectral.spectrum import Floats
 from specstop.spectral.tail import TailFit, why_no_fit
+from specstop.weights.loading import said_of
+from specstop.weights.selection import MatrixInfo, Target
 
 
-class Fits:
-    """Makes trajectories, and fits each reading once however often a live run asks."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._points: dict[Reading, Point] = {}
-
-    def trajectory(self, unit: str, placed: list[tuple[Place, Reading]]) -> Trajectory:
-        self._points = {reading: self._point(place, reading) for place, reading in placed}
-        return Trajectory(unit, tuple(self._points.values()))
-
-    def _point(self, place: Place, reading: Reading) -> Point:
-        if known := self._points.get(reading):
-            same = (known.position, known.time) == (place.position, place.time)
-            return known if same else replace(known, position=place.position, time=place.time)
-        assert reading.eigenvalues is not None
-        return Point.fitted(place.position, place.time, reading.eigenvalues, self._settings)
+def open_source(path: PathLike, request: Request, options: Mapping[str, Any]) -> Source:
+    return Source(path, request, Options.of(options)).refresh()
 
 
-@dataclass(frozen=True)
-class Subject:
-    run: str
-    matrix: MatrixInfo
-    unit: str
-    placed: list[tuple[Place, Reading]]
-    skipped: tuple[Skipped, ...]
-    warnings: tuple[str, ...]
-    deleted: frozenset[Reading] = frozenset()  # their files are gone or were written over
-
-    def spectra(self) -> list[Floats]:
-        return [r.eigenvalues for _, r in self.placed if r.eigenvalues is not None]
-
-    def trajectory(self, settings: Settings) -> Trajectory:
-        return Fits(settings).trajectory(self.unit, self.placed)
-
-    def row(
-        self, index: int, fit: TailFit | None, x_min: float | None, min_tail: int
-    ) -> Checkpoint:
-        place, reading = self.placed[index]
-        spectrum = reading.eigenvalues
-        assert spectrum is not None
-        reason = None if fit else why_no_fit(spectrum, x_min, min_tail)
-        path = reading.path or None
-        return Checkpoint(path, place.position, place.epoch, place.step, spectrum, fit, reason)
-
-
-def open_source(
-    path: PathLike, request: Request, options: Mapping[str, Any]
-) -> tuple[Source, Settings]:
-    settings, read, work = split(options)
-    source = Source(path, request, read, work)
-    source.refresh()
-    return source, settings
-
-
-def subjects(source: Source) -> tuple[list[Subject], list[tuple[Target, SpecstopError]]]:
+def readable(source: Source) -> tuple[list[History], dict[Target, SpecstopError]]:
     """Each matrix that could be read, and each that could not. Raises if none could."""
-    found: list[Subject] = []
-    failed: list[tuple[Target, SpecstopError]] = []
-    for target, readings in source.grouped():
-        try:
-            found.append(subject(source, source.assemble(readings)))
-        except (CheckpointError, MatrixError) as error:
-            failed.append((target, error))
-    if not found:
-        raise failed[0][1]
-    return found, failed
+    failed: dict[Target, SpecstopError] = {}
+    if source.bare:
+        return [source.bare], failed
+    for target, history in source.histories.items():
+        if history.error:
+            failed[target] = history.error
+        elif not history.points:
+            errors = (said_of(source.where(s.path), s.error) for s in history.failed if s.error)
+            empty = NoCheckpointsError(f"{source.location} holds no checkpoint of this job.")
+            failed[target] = next(errors, empty)
+    if len(failed) == len(source.histories):
+        raise next(iter(failed.values()))
+    return [history for target, history in source.histories.items() if target not in failed], failed
 
 
-def subject(source: Source, series: Series) -> Subject:
-    failures = [(reading.path, reading.error) for reading in series.failed if reading.error]
-    if not series.placed:
-        path, error = failures[0]
-        raise said_of(source.where(path), error)
-    first = series.placed[0][1]
+def left_out(failed: dict[Target, SpecstopError]) -> tuple[str, ...]:
+    return tuple(f"{target.label} is left out: {error.message}" for target, error in failed.items())
+
+
+def outline(source: Source, history: History, notes: tuple[str, ...] = ()) -> FitResult:
+    """A result that has yet to be given its checkpoints."""
+    if not history.points:
+        run = str(source.location)
+        return FitResult(
+            run, NO_MATRIX, history.unit, history.settings, (), (), tuple(source.notes)
+        )
+    first = history.points[0].snapshot
     assert first.matrix
-    run = source.run
-    on_disk = {(c.path, c.version) for c in run.candidates} if run else None
-    deleted = [r for _, r in series.placed if on_disk and (r.path, r.version) not in on_disk]
-    warnings = [*source.log.warnings, *series.warnings, *first.notes, *assumptions(first.matrix)]
-    if source.request.at is None:
-        warnings += _history_warnings(series)
-    return Subject(
-        str(run.root if run else source.location),
+    warnings = [
+        *source.log.warnings,
+        *source.notes,
+        *history.warnings,
+        *first.notes,
+        *assumptions(first.matrix),
+    ]
+    warnings += source.request.remarks(list(source.histories)) if source.request.patterns else []
+    if not source.request.at:
+        warnings += _about_the_past(history)
+    return FitResult(
+        str(source.run.root if source.run else source.location),
         first.matrix,
-        series.unit,
-        series.placed,
-        tuple(Skipped(path, error.message.rstrip(".")) for path, error in failures),
-        tuple(warnings),
-        frozenset(deleted),
+        history.unit,
+        history.settings,
+        (),
+        tuple(Skipped(s.path, s.error.message.rstrip(".")) for s in history.failed if s.error),
+        (*warnings, *notes),
+    )
+
+
+def row_of(
+    point: Point, fit: TailFit | None, x_min: float | None, settings: Settings
+) -> Checkpoint:
+    place, spectrum = point.place, point.eigenvalues
+    reason = None if fit else why_no_fit(spectrum, x_min, settings.min_tail)
+    path = point.snapshot.path or None
+    above = (
+        None
+        if (top := point.snapshot.shuffled) is None
+        else int((spectrum > top * (1 + 1e-5)).sum())
+    )
+    return Checkpoint(
+        path, place.position, place.epoch, place.step, spectrum, fit, reason, above_shuffled=above
     )
 
 
@@ -119,21 +95,20 @@ def assumptions(matrix: MatrixInfo) -> list[str]:
     return [f"Assumed for {matrix.key}: {matrix.assumed}."] if matrix.assumed else []
 
 
-def _history_warnings(series: Series) -> list[str]:
-    (start, first), *rest = series.placed
-    if not rest:
+def _about_the_past(history: History) -> list[str]:
+    points, warnings = history.points, []
+    if len(points) < 2:
         return []
-    warnings = []
-    gap = median(b.time - a.time for (a, _), (b, _) in pairwise(series.placed))
-    if start.time > 2.5 * gap and start.time > 0.1 * rest[-1][0].time:
+    start, gap = points[0].place, median(b.place.time - a.place.time for a, b in pairwise(points))
+    if start.time > 2.5 * gap and start.time > 0.1 * points[-1].place.time:
         warnings.append(
-            f"The early history is missing: the first checkpoint is at {series.unit} "
+            f"The early history is missing: the first checkpoint is at {history.unit} "
             f"{start.position}. The phases need the start of training, so keep every checkpoint "
             "(unset save_total_limit), or record them with `specstop watch RUN --log FILE`."
         )
-    if all(first.same_spectrum(reading) for _, reading in rest):
-        warnings.append(
-            "The matrix never changes: it is frozen, or these checkpoints are copies. "
-            "Pick a trained one with --matrix."
-        )
+    if frozen := history.frozen_since():
+        how = f"has been frozen since {history.unit} {frozen.place.position}"
+        if frozen is points[0]:
+            how = "never changes: it is frozen, or these checkpoints are copies"
+        warnings.append(f"The matrix {how}. Pick a trained one with --matrix.")
     return warnings

@@ -2,20 +2,21 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Unpack
 
-from specstop.analysis.options import Options
+from specstop.analysis.options import ScanOptions
 from specstop.analysis.request import Request
 from specstop.analysis.results import ScanResult
-from specstop.analysis.scan import scan_subject
-from specstop.analysis.source import Source
-from specstop.analysis.subject import open_source, subjects
-from specstop.checkpoints.selection import DEFAULTS, EVERY_QKV
-from specstop.checkpoints.storage import PathLike
-from specstop.dynamics.ranking import score
-from specstop.dynamics.rules import Status
+from specstop.analysis.scan import scan_result
+from specstop.analysis.subject import open_source, outline, readable
+from specstop.display import Displayed
+from specstop.rules.ranking import score
+from specstop.rules.replay import Replay
+from specstop.rules.verdict import Status
+from specstop.runs.storage import PathLike
 from specstop.settings import Settings, check_count
+from specstop.weights.selection import EVERY_QKV
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Ranked:
     name: str
     heavy_share: float
     unsteadiness: float | None
-    scan: ScanResult
+    scan: ScanResult = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -49,15 +50,21 @@ class Agreement:
 
 
 @dataclass(frozen=True)
-class SurveyResult:
+class SurveyResult(Displayed):
     run: str
     unit: str
     settings: Settings
-    matrices: tuple[Ranked, ...]  # the best first
-    unfitted: tuple[Unfitted, ...]
+    matrices: tuple[Ranked, ...] = field(repr=False)  # the best first
+    unfitted: tuple[Unfitted, ...] = field(repr=False)
     default: Ranked | None
     agreement: Agreement
-    warnings: tuple[str, ...]
+    warnings: tuple[str, ...] = field(repr=False)
+
+    @property
+    def winner(self) -> Ranked | None:
+        """The best matrix whose spectrum gives a verdict at all."""
+        decided = (r for r in self.matrices if r.scan.verdict.status is not Status.INCONCLUSIVE)
+        return next(decided, None)
 
 
 def survey(
@@ -65,18 +72,17 @@ def survey(
     matrix: str | Sequence[str] | None = None,
     *,
     every: int = 1,
-    **options: Unpack[Options],
+    **options: Unpack[ScanOptions],
 ) -> SurveyResult:
     """Fit and rank every Q, K and V, or those that `matrix` picks, thinned by `every`."""
     check_count("--every", every)
-    patterns = (matrix,) if isinstance(matrix, str) else tuple(matrix or EVERY_QKV)
-    return survey_source(*open_source(run, Request(patterns=patterns, every=every), options))
-
-
-def survey_source(source: Source, settings: Settings) -> SurveyResult:
-    found, failed = subjects(source)
-    scans = [scan_subject(subject, settings) for subject in found]
-    unfitted = [Unfitted(target.label, target.key, error.message) for target, error in failed]
+    patterns = Request.of([matrix] if isinstance(matrix, str) else matrix or EVERY_QKV).patterns
+    source = open_source(run, Request(patterns=patterns, every=every), options)
+    histories, failed = readable(source)
+    scans = [scan_result(outline(source, h), Replay(h).catch_up()).whole() for h in histories]
+    unfitted = [
+        Unfitted(target.label, target.key, error.message) for target, error in failed.items()
+    ]
     unfitted += [
         Unfitted(scan.matrix.name, scan.matrix.key, f"no fit: {scan[-1].no_fit}.")
         for scan in scans
@@ -88,8 +94,7 @@ def survey_source(source: Source, settings: Settings) -> SurveyResult:
         Ranked(rank, scan.matrix.name, own.heavy_share, own.unsteadiness, scan)
         for rank, (own, scan) in enumerate(scored, 1)
     )
-    has_encoder = any((target.name or "").startswith("en.") for target in source.targets)
-    default = next((r for r in ranked if r.name == DEFAULTS[not has_encoder]), None)
+    default = next((r for r in ranked if source.default and r.name == source.default.label), None)
 
     verdicts = [entry.scan.verdict for entry in ranked]
     counts = Counter(verdict.status for verdict in verdicts)
@@ -99,7 +104,7 @@ def survey_source(source: Source, settings: Settings) -> SurveyResult:
     return SurveyResult(
         scans[0].run,
         scans[0].unit,
-        settings,
+        source.options.settings,
         ranked,
         tuple(unfitted),
         default,

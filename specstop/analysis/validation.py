@@ -1,134 +1,131 @@
-"""Validation metrics lined up with a run's checkpoints, for display and backtests."""
+"""Validation metrics at a run's checkpoints, for display and backtests. No rule sees them."""
 
-import re
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
+from specstop.analysis.logbook import left_out
 from specstop.analysis.results import ScanResult, Validation
 from specstop.analysis.source import Source
-from specstop.analysis.subject import Subject
-from specstop.checkpoints.metrics import (
-    NoSuchMetricError,
-    Table,
-    find_metrics,
-    higher_is_better,
-    read_metrics,
-)
-from specstop.checkpoints.storage import Location, PathLike, locate
-from specstop.dynamics.backtest import Curve
 from specstop.errors import MetricsError
+from specstop.history.history import History
+from specstop.records.alignment import Alignment, Series
+from specstop.records.meanings import NoSuchColumnError, find_metric, higher_is_better
 from specstop.spectral.spectrum import Floats
 
-DRAWN = re.compile(r"loss|(?<![a-z])acc")
+SAME = 1e-3  # epochs or steps
+CLEARLY = 0.02  # of regret
 
 
 @dataclass(frozen=True)
 class Metrics:
-    source: str
+    alignment: Alignment
     name: str
-    curve: Curve
-    measured: list[bool]  # for each checkpoint; false where the value is interpolated
-    covered: list[bool]  # false where the checkpoint lies outside the measurements
-    best_position: float
-    curves: dict[str, tuple[Floats, Floats]]
+    series: Series
+    higher: bool
+    offset: float  # of a time over its position
+
+    @property
+    def _best(self) -> int:
+        values = self.series.values
+        return int(np.nanargmax(values) if self.higher else np.nanargmin(values))
+
+    @property
+    def best(self) -> float:
+        return float(self.series.values[self._best])
+
+    @property
+    def best_position(self) -> float:
+        return round(float(self.series.times[self._best]) - self.offset, 3)
+
+    def at(self, times: Floats) -> tuple[Floats, NDArray[np.bool_]]:
+        """The values, NaN beyond the rows or beside a NaN; and whether each was measured."""
+        known, values = self.series.times, self.series.values
+        nearest = np.searchsorted(known, times - SAME).clip(max=len(known) - 1)
+        measured = np.abs(known[nearest] - times) <= SAME
+        between = np.interp(times, known, values, left=np.nan, right=np.nan)
+        return np.where(measured, values[nearest], between), measured
+
+    def regrets(self, values: Floats) -> Floats:
+        if self.best <= 0:
+            return np.full_like(values, np.nan)
+        return np.abs(values / self.best - 1)
 
 
-def metrics_file(source: Source, subject: Subject) -> Location | None:
-    """Beside a log, or else in the run, in the folder around it, or in its last checkpoint."""
-    if source.run is None:
-        beside = source.location.parent / f"{source.location.name.rpartition('.')[0]}.csv"
-        return beside if beside.is_file() else find_metrics([source.location.parent])
-    folder = source.run.folder
-    folders = [folder, source.where(subject.placed[-1][1].path)]
-    if folder != source.run.root or "checkpoint" in folder.absolute().name.split("_")[0]:
-        folders.append(folder.parent)
-    return find_metrics(folders)
-
-
-def load_metrics(location: Location, metric: str | None, subject: Subject) -> Metrics:
-    table = read_metrics(location)
-    name = table.pick(metric)
-    at, values = _aligned(table, name, subject)
-    if not len(at):
+def load_metrics(source: Source, history: History, notes: list[str]) -> Metrics:
+    options, logbook = source.options.record, source.logbook
+    lacking = NoSuchColumnError(f"{source.location} has no log of metrics.", "pass --metrics FILE.")
+    for index, (alignment, group) in enumerate(logbook.aligned(history, notes)):
+        table = alignment.sheet.table
+        if name := find_metric(table, options.metric):
+            break
+        if not index:
+            lacking = NoSuchColumnError(
+                f"{table.source} has no values for {options.metric or 'a validation loss'}.",
+                f"pass --metric with one of: {', '.join([*table.columns][:15]) or 'none found'}.",
+            )
+        if logbook.is_given(group) and "loss" not in alignment.sheet.used:
+            raise MetricsError(lacking.message, lacking.hint)
+    else:
+        raise lacking
+    series = alignment.series(name)
+    series = replace(series, values=np.where(np.isfinite(series.values), series.values, np.nan))
+    if np.isnan(series.values).all():
         raise MetricsError(
-            f"{location} gives no {subject.unit} for {name}, and the run counts {subject.unit}s.",
-            f"add a column named {subject.unit}.",
+            f"{table.source} has no finite value of {name}.", "pick another --metric."
         )
-    positions = np.array([place.position or 0 for place, _ in subject.placed], dtype=np.float64)
-    covered = (positions >= at[0]) & (positions <= at[-1])
-    if not covered.any():
+    places = [point.place for point in history.points]
+    offset = places[0].time - (places[0].position or 0) if places else 0
+    if places and not any(
+        series.times[0] - SAME <= p.time <= series.times[-1] + SAME for p in places
+    ):
+        first, last = series.times[[0, -1]] - offset
         raise MetricsError(
-            f"{location} covers {subject.unit}s {at[0]:g} to {at[-1]:g}, and no checkpoint.",
+            f"{table.source} covers {history.unit}s {first:g} to {last:g}, and no checkpoint.",
             "give --metrics the file of this run.",
         )
-    higher = higher_is_better(name)
-    best = int(values.argmax() if higher else values.argmin())
-    curve = Curve(np.interp(positions, at, values), float(values[best]), higher)
-    drawn = [column for column in table.columns if column == name or DRAWN.search(column)]
-    curves = {column: _aligned(table, column, subject) for column in drawn[:8]}
-    measured = np.isin(positions, at).tolist()
-    return Metrics(table.source, name, curve, measured, covered.tolist(), float(at[best]), curves)
+    notes += alignment.notes
+    return Metrics(alignment, name, series, higher_is_better(name, options.metric_goal), offset)
 
 
-def _aligned(table: Table, name: str, subject: Subject) -> tuple[Floats, Floats]:
-    """A column by position in the run's unit. The last row of a position wins."""
-    places = [place for place, _ in subject.placed]
-    other = "step" if subject.unit == "epoch" else "epoch"
-    by_other = {getattr(place, other): place.position for place in places}
-    steps = {place.step for place in places}
-    found: dict[float, float] = {}
-    for row in (row for row in table.rows if name in row):
-        # Lightning logs a step before it counts it, and saves after.
-        if "step" in row and row["step"] not in steps and row["step"] + 1 in steps:
-            row = row | {"step": row["step"] + 1}
-        at = row[subject.unit] if subject.unit in row else by_other.get(row.get(other, -1))
-        if at is not None:
-            found[at] = row[name]
-    pairs = np.array(sorted(found.items()), dtype=np.float64).reshape(-1, 2)
-    return pairs[:, 0], pairs[:, 1]
-
-
-def with_validation(
-    result: ScanResult, source: Source, subject: Subject, asked: tuple[PathLike | None, str | None]
-) -> ScanResult:
+def with_validation(result: ScanResult, source: Source, history: History) -> ScanResult:
     """Add the metric at the recommendation. Trouble with a file nobody asked for only warns."""
-    path, metric = asked
-    location = locate(path) if path else metrics_file(source, subject)
-    if location is None or (result[0].position is None and not path):
-        if metric:
-            raise no_metrics(source)
+    options, notes = source.options.record, list(result.warnings)
+    if history.points and result[0].position is None and not (options.files or options.metric):
         return result
     try:
-        metrics = load_metrics(location, metric, subject)
+        metrics = load_metrics(source, history, notes)
     except MetricsError as error:
-        if path or metric:
+        lacking = isinstance(error, NoSuchColumnError)  # a run without validation is the usual case
+        if options.metric or (options.files and not lacking):
             raise
-        if isinstance(error, NoSuchMetricError):  # a run without validation is the usual case
-            return result
-        return replace(result, warnings=(*result.warnings, f"Metrics left out: {error.message}"))
-    chosen = result.verdict.position
-    index = next(
-        (i for i, row in enumerate(result) if chosen is not None and row.position == chosen), None
+        notes += [] if lacking else [left_out("Metrics", error)]
+        return replace(result, warnings=tuple(dict.fromkeys(notes)))
+    chosen = np.nan if result.verdict.position is None else result.verdict.position
+    values, measured = metrics.at(np.array([chosen + metrics.offset]))
+    value, regret = (
+        None if np.isnan(v[0]) else float(v[0]) for v in (values, metrics.regrets(values))
     )
-    value = regret = None
-    if index is not None and metrics.covered[index]:
-        value = float(metrics.curve.values[index])
-        regret = metrics.curve.regret(index) if metrics.curve.best > 0 else None
+    better = None
+    if history.points:
+        at_each = metrics.regrets(metrics.at(np.array([p.place.time for p in history.points]))[0])
+        at_each[[point.snapshot in history.deleted for point in history.points]] = np.nan
+        if not np.isnan(at_each).all() and (regret or 0) > np.nanmin(at_each) + CLEARLY:
+            better = history.points[int(np.nanargmin(at_each))].place.position
+    elif (regret or 0) > CLEARLY:
+        better = round(metrics.best_position)
+    drawn = metrics.alignment.drawn(metrics.name)
     validation = Validation(
-        metrics.source,
+        metrics.alignment.source,
         metrics.name,
         value,
-        metrics.curve.best,
+        metrics.best,
         metrics.best_position,
         regret,
-        interpolated=value is not None and not metrics.measured[index or 0],
-        curves=metrics.curves,
+        interpolated=value is not None and not measured[0],
+        curves={name: (s.times - metrics.offset, s.values) for name, s in drawn.items()},
+        goal="max" if metrics.higher else "min",
+        better=better,
     )
-    return replace(result, validation=validation)
-
-
-def no_metrics(source: Source) -> MetricsError:
-    return MetricsError(
-        f"{source.location} has no metrics.csv or trainer_state.json.", "pass --metrics FILE."
-    )
+    return replace(result, validation=validation, warnings=tuple(dict.fromkeys(notes)))

@@ -1,26 +1,37 @@
 """Read checkpoints on an executor. A task opens a few, once each, and returns only eigenvalues."""
 
+import math
 from collections import defaultdict
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
 from specstop.analysis.options import WorkOptions
-from specstop.checkpoints.candidates import Candidate
-from specstop.checkpoints.loading import open_model
-from specstop.checkpoints.model import Model
-from specstop.checkpoints.options import ReadOptions
-from specstop.checkpoints.positions import completed
-from specstop.checkpoints.reading import Reading
-from specstop.checkpoints.selection import Target
-from specstop.checkpoints.storage import locate
 from specstop.errors import CheckpointError, MatrixError, SpecstopError
-from specstop.execution.cluster import Cluster
-from specstop.execution.executors import Executor, Threads
-from specstop.spectral.spectrum import NOT_FINITE, Floats, denoise, eigenvalues_on, gram, solve
+from specstop.execution.resources import usable_cores
+from specstop.history.snapshot import Snapshot, sample_of
+from specstop.runs.candidates import Candidate
+from specstop.runs.options import ReadOptions
+from specstop.runs.positions import completed
+from specstop.runs.storage import locate
+from specstop.spectral.spectrum import (
+    NOT_FINITE,
+    Floats,
+    Shape,
+    denoise,
+    eigenvalues_on,
+    gram,
+    shuffled_maximum,
+    solve,
+)
+from specstop.weights.loading import open_model
+from specstop.weights.model import Model
+from specstop.weights.selection import Target
 
 # NumPy's eigvalsh holds the GIL unless one call yields more eigenvalues than this.
 GIL_THRESHOLD = 500
+SHARED_WIDTH = 1024  # from which one solve gains from several cores
+WORTH_SHARING = 10**9  # multiplications in one checkpoint
 
 
 @dataclass(frozen=True)
@@ -28,6 +39,7 @@ class Job:
     candidate: Candidate
     targets: tuple[Target, ...]
     model: Model | None = None  # if it is open already
+    shuffle: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,18 +51,21 @@ class Batch:
 
 def run_jobs(
     jobs: list[Job], read: ReadOptions, work: WorkOptions
-) -> Generator[list[Reading], None, None]:
-    """The readings of each batch as it ends, in any order."""
+) -> Generator[list[Snapshot], None, None]:
+    """The snapshots of each batch as it ends, in any order."""
     if not jobs:
         return
-    # Two threads keep a device busy: one reads while the other solves.
-    executor: Executor = Threads(work.jobs or (2 if work.device else None))
+    shapes = [target.shape for target in jobs[0].targets if len(target.shape) == 2] or [(1, 1)]
+    executor = work.executor(share_cores=max(map(min, shapes)) >= SHARED_WIDTH)
     if work.scheduler:  # workers have a working folder of their own
-        executor = Cluster(work.scheduler)
         jobs = [replace(job, candidate=job.candidate.absolute()) for job in jobs]
         config, base = (p and locate(p).absolute().path for p in (read.config, read.base))
         read = replace(read, config=config, base=base)
-    shapes = [target.shape for target in jobs[0].targets if len(target.shape) == 2] or [(1, 1)]
+    if (
+        len(jobs) < (cores := work.jobs or usable_cores())
+        and sum(map(_cost, shapes)) > WORTH_SHARING
+    ):
+        jobs = [part for job in jobs for part in _split(job, 4 * cores // len(jobs))]
     size = GIL_THRESHOLD // max(1, sum(map(min, shapes))) + 1
     batches = [
         Batch(tuple(jobs[i : i + size]), read, work.device) for i in range(0, len(jobs), size)
@@ -58,38 +73,55 @@ def run_jobs(
     task_bytes = 4 * 8 * max(rows * columns for rows, columns in shapes)
     done = 0
     with closing(executor.map(read_batch, batches, task_bytes)) as results:
-        for readings in results:
-            yield readings
-            done += len({reading.path for reading in readings})
+        for snapshots in results:
+            yield snapshots
+            done += len({snapshot.path for snapshot in snapshots})
             if work.progress:
                 work.progress(done, len(jobs))
 
 
-def read_batch(batch: Batch) -> list[Reading]:
-    done: list[Reading] = []
-    waiting: dict[int, list[tuple[Reading, Floats]]] = defaultdict(list)
+def _cost(shape: Shape) -> int:
+    return math.prod(shape) * min(shape, default=0)
+
+
+def _split(job: Job, count: int) -> list[Job]:
+    """A checkpoint's matrices as several jobs, the costliest first. Each opens the file anew."""
+    ordered = sorted(job.targets, key=lambda target: -_cost(target.shape))
+    parts = [tuple(ordered[i::count]) for i in range(min(count, len(ordered)))]
+    return [
+        replace(job, targets=part, model=None if i else job.model) for i, part in enumerate(parts)
+    ]
+
+
+def read_batch(batch: Batch) -> list[Snapshot]:
+    done: list[Snapshot] = []
+    waiting: dict[int, list[tuple[Snapshot, Floats]]] = defaultdict(list)
 
     def solve_waiting(width: int) -> None:
-        readings, grams = zip(*waiting.pop(width), strict=True)
-        for reading, values in zip(readings, solve(grams), strict=True):
-            done.append(replace(reading, eigenvalues=denoise(values, reading.matrix.shape)))
+        snapshots, grams = zip(*waiting.pop(width), strict=True)
+        for snapshot, values in zip(snapshots, solve(grams), strict=True):
+            done.append(replace(snapshot, eigenvalues=denoise(values, snapshot.matrix.shape)))
 
     for job in batch.jobs:
-        for reading, model in _open(job, batch.options):
+        for snapshot, model in _open(job, batch.options):
             try:
                 if model is None:
-                    done.append(reading)
+                    done.append(snapshot)
                     continue
-                target = model.find(reading.target)
+                target = model.find(snapshot.target)
                 info = model.describe(target)
-                described, width = replace(reading, matrix=info), min(info.shape)
+                weight, width = model.read(target), min(info.shape)
+                described = replace(snapshot, matrix=info, sample=sample_of(weight))
+                if job.shuffle:
+                    described = replace(described, shuffled=shuffled_maximum(weight))
                 if batch.device:
-                    values = eigenvalues_on(batch.device, model.read(target))
+                    values = eigenvalues_on(batch.device, weight)
                     done.append(replace(described, eigenvalues=values))
                     continue
-                waiting[width].append((described, gram(model.read(target))))
+                waiting[width].append((described, gram(weight)))
+                del weight
             except (CheckpointError, MatrixError) as error:
-                done.append(_failed(reading, error))
+                done.append(_failed(snapshot, error))
                 continue
             if len(waiting[width]) * width > GIL_THRESHOLD:
                 solve_waiting(width)
@@ -98,11 +130,11 @@ def read_batch(batch: Batch) -> list[Reading]:
     return done
 
 
-def _open(job: Job, options: ReadOptions) -> Iterator[tuple[Reading, Model | None]]:
-    """A blank reading for each target with the open model, or a failed one with none."""
+def _open(job: Job, options: ReadOptions) -> Iterator[tuple[Snapshot, Model | None]]:
+    """A blank snapshot for each target with the open model, or a failed one with none."""
     candidate = job.candidate
     blanks = [
-        Reading(
+        Snapshot(
             candidate.path,
             candidate.stamp,
             target,
@@ -125,9 +157,9 @@ def _open(job: Job, options: ReadOptions) -> Iterator[tuple[Reading, Model | Non
             yield replace(blank, stamp=stamp, notes=model.notes), model
 
 
-def _failed(reading: Reading, error: SpecstopError) -> Reading:
+def _failed(snapshot: Snapshot, error: SpecstopError) -> Snapshot:
     message = error.message
     if NOT_FINITE in message:
-        message = f"{NOT_FINITE} in {reading.target.key!r}."
+        message = f"{NOT_FINITE} in {snapshot.target.key!r}."
     # A new error, since the one that was raised keeps its frames and their arrays alive.
-    return replace(reading, error=type(error)(message, error.hint))
+    return replace(snapshot, error=type(error)(message, error.hint))

@@ -31,8 +31,4 @@ def backtest(runs: tuple[str, ...], **options: Any) -> None:
         lambda: documents.backtest(result),
         lambda: spreadsheet.backtest(result),
     )
-    if output.plot:
-        from specstop.render.figures.backtest import backtest_figure
-        from specstop.render.figures.style import save
-
-        save(lambda: backtest_figure(result.runs), output.plot)
+    output.draw(result)

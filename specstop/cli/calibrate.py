@@ -38,8 +38,4 @@ def calibrate(**options: Any) -> None:
         lambda: documents.calibration(result),
         lambda: spreadsheet.calibration(result),
     )
-    if output.plot:
-        from specstop.render.figures.calibration import calibration_figure
-        from specstop.render.figures.style import save
-
-        save(lambda: calibration_figure(result), output.plot)
+    output.draw(result)

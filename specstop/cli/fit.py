@@ -4,7 +4,6 @@ import click
 
 import specstop
 from specstop.cli import shared
-from specstop.errors import OptionError
 
 
 @click.command(
@@ -13,7 +12,12 @@ from specstop.errors import OptionError
 )
 @click.argument("path", default=".")
 @shared.matrix_option(patterns=True)
-@shared.option("--at", "N", "Only the checkpoint at this epoch or step.", type=int)
+@click.option("--all", is_flag=True, help="A row for every 2-D weight of the model.")
+@shared.option("--at", "N", "Only this epoch or step; may be repeated.", type=int, multiple=True)
+@shared.option(
+    "--bootstrap", "N", "Add intervals and a goodness-of-fit p from N replicates.", type=int
+)
+@shared.option("--seed", "N", "Of the bootstrap. [default: 0]", type=int)
 @shared.x_min_option("Fix the threshold of the fit. [default: auto, the best one]")
 @shared.tail_options
 @shared.format_options
@@ -27,19 +31,17 @@ def fit(path: str, **options: Any) -> None:
     from specstop.render import documents, spreadsheet, terminal
 
     output = shared.Output(options)
-    if output.plot and "*" in (options["matrix"] or ""):
-        raise OptionError("fit --plot draws one matrix.", "name one, or use `survey --plot`.")
-    with shared.progress_bar("Reading checkpoints") as progress:
+    with shared.progress_bar("Fitting") as progress:
         found = specstop.fit(path, progress=progress, **shared.given(options))
     results = found if isinstance(found, list) else [found]
     shared.warn(shared.notices(results))
     output.show(
-        lambda: [line for result in results for line in ("", *terminal.fit(result))][1:],
+        lambda: (
+            terminal.layers(results)
+            if options["all"]
+            else [line for result in results for line in ("", *terminal.fit(result))][1:]
+        ),
         lambda: documents.analyses(found),
         lambda: spreadsheet.checkpoints(results),
     )
-    if output.plot:
-        from specstop.render.figures.fit import fit_figure
-        from specstop.render.figures.style import save
-
-        save(lambda: fit_figure(found), output.plot)
+    output.draw(found)

@@ -10,6 +10,7 @@ import click
 
 from specstop.cli.backtest import backtest
 from specstop.cli.calibrate import calibrate
+from specstop.cli.compare import compare
 from specstop.cli.fit import fit
 from specstop.cli.matrices import matrices
 from specstop.cli.report import report
@@ -50,19 +51,22 @@ class Specstop(click.Group):
 @click.group(
     "specstop",
     cls=Specstop,
-    commands=[scan, fit, calibrate, matrices, survey, report, watch, backtest],
+    commands=[scan, fit, calibrate, matrices, survey, report, watch, backtest, compare],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 80},
     epilog="\b\nExample:\n  specstop scan checkpoints/",
 )
 @click.version_option(__version__, prog_name="specstop")
 @click.pass_context
 def cli(ctx: click.Context) -> None:
-    """When to stop training a Transformer, from one attention matrix's eigenvalues."""
+    """When to stop training a Transformer, from one attention matrix and the training loss."""
     if os.environ.get("NO_COLOR"):
         ctx.color = False
 
 
 def main() -> None:
+    # Unbuffered, a write that the disk cuts short would pass for a whole one.
+    if isinstance(raw := getattr(sys.stdout, "buffer", None), io.RawIOBase):
+        sys.stdout = io.TextIOWrapper(io.BufferedWriter(raw), sys.stdout.encoding)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # not every encoding has α
             stream.reconfigure(errors="replace")

@@ -8,10 +8,10 @@ from specstop.render.text import wrap
 
 
 @click.command(
-    short_help="Write one HTML page about a run.",
+    short_help="Write one HTML page about one run or several.",
     epilog=shared.example("report checkpoints/ -o report.html --survey"),
 )
-@click.argument("run", default=".")
+@click.argument("runs", metavar="[RUN]...", nargs=-1)
 @click.option(
     "-o",
     "--output",
@@ -27,16 +27,19 @@ from specstop.render.text import wrap
 @shared.format_options
 @shared.metrics_options
 @shared.work_options
-def report(run: str, page: str, **options: Any) -> None:
-    """Write the verdict, figures and tables of RUN as one self-contained page."""
+def report(runs: tuple[str, ...], page: str, **options: Any) -> None:
+    """Write the verdict, figures and tables of each RUN as one self-contained page."""
     from specstop.render import documents, spreadsheet
 
     output = shared.Output(options)
     with shared.progress_bar("Reading checkpoints") as progress:
-        result = specstop.report(run, page, progress=progress, **shared.given(options))
-    shared.warn(shared.notices([result]))
+        result = specstop.report(runs or (".",), page, progress=progress, **shared.given(options))
+    shared.warn([*shared.notices(result.runs), *result.warnings])
+    first, *others = result.runs
     output.show(
         lambda: wrap(f"Wrote {page}", split_words=False),
-        lambda: documents.analysis(result) | {"output": page},
-        lambda: spreadsheet.checkpoints([result]),
+        lambda: (
+            (documents.compare(result) if others else documents.analysis(first)) | {"output": page}
+        ),
+        lambda: spreadsheet.compare(result) if others else spreadsheet.checkpoints([first]),
     )

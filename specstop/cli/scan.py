@@ -37,13 +37,6 @@ def scan(run: str, every_row: bool, check: bool, **options: Any) -> None:
         lambda: documents.analyses(found),
         lambda: spreadsheet.checkpoints(results),
     )
-    if output.plot:
-        from specstop.render.figures.scan import scan_figure
-        from specstop.render.figures.style import save
-        from specstop.render.figures.survey import survey_figure
-
-        save(
-            lambda: survey_figure(results) if results[1:] else scan_figure(results[0]), output.plot
-        )
+    output.draw(found)
     if check and not all(result.verdict.should_stop for result in results):
         click.get_current_context().exit(1)

@@ -1,5 +1,6 @@
 """Options and printing that the commands have in common."""
 
+import io
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,9 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from specstop.errors import OptionError
+from specstop.errors import OptionError, OutputError
 from specstop.render.text import labelled
-from specstop.settings import PATIENCE, RULES
+from specstop.settings import GOALS, PATIENCE, RULES
 
 if TYPE_CHECKING:
     from specstop.analysis.results import FitResult
@@ -43,7 +44,9 @@ def option(name: str, metavar: str, help: str, **more: Any) -> Callable[[F], F]:
 def matrix_option(patterns: bool = False) -> Callable[[F], F]:
     more = " * matches several." * patterns
     return option(
-        "--matrix", "NAME", f"A name or tensor key.{more} [default: en.0.s.a.v, or de.0.s.a.v]"
+        "--matrix",
+        "NAME",
+        f"A name or tensor key.{more} [default: the first V that trains, as en.0.s.a.v]",
     )
 
 
@@ -64,8 +67,8 @@ indicator_options = group(
 rule_options = group(
     option(
         "--rule",
-        "window|peak",
-        "peak is the paper's rule. [default: window]",
+        "RULE",
+        "auto, loss, window, or the paper's peak. [default: auto]",
         type=click.Choice(RULES),
     ),
     indicator_options,
@@ -73,9 +76,23 @@ rule_options = group(
 patience_option = option(
     "--patience", "N", f"Checkpoints that a peak must stand, live. [default: {PATIENCE}]", type=int
 )
+record_options = group(
+    option(
+        "--metrics",
+        "FILE",
+        "The trainer's log, if it is not found; may be repeated.",
+        multiple=True,
+    ),
+    option("--loss-column", "NAME", "The log's column for the training loss, or none."),
+    option("--lr-column", "NAME", "That for the learning rate."),
+    option("--step-column", "NAME", "That for the step."),
+    option("--epoch-column", "NAME", "That for the epoch."),
+    option("--steps-per-epoch", "N", "For a log that has no epochs.", type=float),
+)
 metrics_options = group(
-    option("--metrics", "FILE", "A CSV file or trainer_state.json, for comparison only."),
-    option("--metric", "NAME", "Its column. [default: the validation loss]"),
+    record_options,
+    option("--metric", "NAME", "A column to compare with. [default: the validation loss]"),
+    option("--metric-goal", "min|max", "Where its name does not say.", type=click.Choice(GOALS)),
 )
 read_options = group(
     option("--glob", "PATTERN", "Take these files or folders as the checkpoints."),
@@ -110,7 +127,7 @@ def example(*lines: str) -> str:
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
+    return {name: value for name, value in options.items() if value not in (None, ())}
 
 
 class Output:
@@ -135,11 +152,30 @@ class Output:
         from specstop.render import documents, spreadsheet
 
         if self.json:
-            click.echo(documents.dumps(document()))
+            emit(documents.dumps(document()) + "\n")
         elif self.csv:
-            click.echo(spreadsheet.dumps(rows()), nl=False)
+            emit(spreadsheet.dumps(rows()))
         else:
-            click.echo("\n".join(lines()))
+            emit("\n".join(lines()) + "\n")
+
+    def draw(self, result: object) -> None:
+        if self.plot:
+            from specstop.render.figures.style import save
+            from specstop.render.notebook import drawing
+
+            save(drawing(result), self.plot)
+
+
+def emit(text: str) -> None:
+    try:
+        click.echo(text, nl=False)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        sys.stdout = io.StringIO()  # or Python would try the rest again as it exits
+        raise OutputError(
+            f"standard output cannot be written: {error.strerror}.", "send it where there is room."
+        ) from None
 
 
 def tell(label: str, text: str) -> None:

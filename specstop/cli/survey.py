@@ -30,19 +30,13 @@ def survey(run: str, matrix: tuple[str, ...], every: int, **options: Any) -> Non
         )
     scans = [entry.scan for entry in result.matrices]
     shared.warn([*shared.skips(scans), *result.warnings])
-    command = (
-        wording.command("scan", run, {"matrix": scans[0].matrix.name} | options) if scans else None
-    )
+    fitting = {name: value for name, value in options.items() if name not in ("rule", "C", "x_min")}
+    command = None
+    if result.winner:
+        command = wording.command("fit", [run], {"matrix": result.winner.name} | fitting)
     output.show(
         lambda: terminal.survey(result, command),
         lambda: documents.survey(result, command),
         lambda: spreadsheet.survey(result),
     )
-    if output.plot:
-        from specstop.render.figures.style import save
-        from specstop.render.figures.survey import survey_figure
-
-        save(
-            lambda: survey_figure(scans, result.default.name if result.default else None),
-            output.plot,
-        )
+    output.draw(result)

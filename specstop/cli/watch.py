@@ -7,12 +7,12 @@ import click
 
 import specstop
 from specstop.cli import shared
-from specstop.errors import WatchTimeoutError
+from specstop.errors import RunFinishedError, WatchTimeoutError
 
 if TYPE_CHECKING:
     from specstop.analysis.results import ScanResult
 
-TIMED_OUT = 1
+NO_STOP = 1
 
 
 @click.command(
@@ -26,6 +26,7 @@ TIMED_OUT = 1
 @shared.patience_option
 @shared.rule_options
 @shared.format_options
+@shared.record_options
 @shared.work_options
 def watch(run: str, **options: Any) -> None:
     """Follow RUN while a job writes it. Exit with 0 on stop, and only then.
@@ -36,9 +37,11 @@ def watch(run: str, **options: Any) -> None:
     try:
         with _view(output) as (show, notify):
             specstop.watch(run, on_checkpoint=show, on_notice=notify, **shared.given(options))
-    except WatchTimeoutError as error:
-        shared.tell("timeout", error.message)
-        click.get_current_context().exit(TIMED_OUT)
+    except (WatchTimeoutError, RunFinishedError) as error:
+        shared.tell(
+            "timeout" if isinstance(error, WatchTimeoutError) else "finished", error.message
+        )
+        click.get_current_context().exit(NO_STOP)
 
 
 @contextmanager
@@ -67,16 +70,15 @@ def _view(
     def show(result: "ScanResult") -> None:
         nonlocal first
         if output.json:
-            click.echo(documents.dumps(documents.watch_event(result), indent=None))
+            shared.emit(documents.dumps(documents.watch_event(result), indent=None) + "\n")
         elif output.csv:
-            *_, row = spreadsheet.checkpoints([result])
-            click.echo(
-                spreadsheet.dumps([row | {"status": result.verdict.status}], first), nl=False
-            )
+            shared.emit(spreadsheet.dumps([spreadsheet.watched(result)], first))
         else:
-            lines = text.wrap(wording.describe_matrix(result.matrix)) if first else []
+            lines = (
+                text.wrap(wording.describe_matrix(result.matrix)) if first and len(result) else []
+            )
             ending = terminal.verdict(result) if result.verdict.should_stop else []
-            click.echo("\n".join([*lines, terminal.watch_line(result), *ending]))
+            shared.emit("\n".join([*lines, terminal.watch_line(result), *ending, ""]))
         first = False
 
     yield show, lambda notice: shared.tell("note", notice)

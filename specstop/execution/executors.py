@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 from threadpoolctl import threadpool_limits
 
-from specstop.execution.resources import keep_heap_warm, worker_count
+from specstop.execution.resources import keep_heap_warm, usable_cores, worker_count
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -25,13 +25,14 @@ class Threads:
     """LAPACK releases the GIL, so threads use every core with nothing to spawn or copy."""
 
     jobs: int | None = None
+    share_cores: bool = False  # those without a task of their own go to BLAS
 
     def map(
         self, work: Callable[[Task], Result], tasks: Sequence[Task], task_bytes: int
     ) -> Generator[Result, None, None]:
         workers = min(len(tasks), self.jobs or worker_count(task_bytes))
         keep_heap_warm()
-        # One BLAS thread a solve: no oversubscription, and the same bits for any worker count.
+        each = max(1, (self.jobs or usable_cores()) // max(1, workers)) if self.share_cores else 1
         # Unlike those of concurrent.futures, this pool's threads do not delay an exit on Ctrl-C.
-        with threadpool_limits(1, "blas"), ThreadPool(max(1, workers)) as pool:
+        with threadpool_limits(each, "blas"), ThreadPool(max(1, workers)) as pool:
             yield from pool.imap_unordered(work, tasks)

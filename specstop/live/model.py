@@ -3,14 +3,14 @@
 from functools import cache
 from typing import Any
 
-from specstop.checkpoints import lora
-from specstop.checkpoints.formats import nesting
-from specstop.checkpoints.formats.tensor import Tensor
-from specstop.checkpoints.loading import read_config
-from specstop.checkpoints.model import Model
-from specstop.checkpoints.options import ReadOptions
 from specstop.errors import MatrixError
+from specstop.runs.options import ReadOptions
 from specstop.spectral.spectrum import Floats, as_matrix
+from specstop.weights import lora
+from specstop.weights.formats import nesting
+from specstop.weights.formats.tensor import Tensor
+from specstop.weights.loading import read_config
+from specstop.weights.model import Model
 
 
 def live_model(module: Any, options: ReadOptions) -> Model:

@@ -3,22 +3,30 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from itertools import takewhile
 from typing import Unpack
 
-from specstop.analysis.options import Options, split
+from specstop.analysis.options import Options, ScanOptions
 from specstop.analysis.request import Request
-from specstop.analysis.results import ScanResult
+from specstop.analysis.results import FitResult, ScanResult
 from specstop.analysis.scan import scan_result
 from specstop.analysis.source import Source
-from specstop.analysis.subject import Fits, subject
-from specstop.checkpoints.discovery import NoCheckpointsError
-from specstop.checkpoints.reading import Reading, abandoned
-from specstop.checkpoints.selection import is_pattern
-from specstop.checkpoints.storage import PathLike
-from specstop.dynamics.rules import replay
-from specstop.errors import CheckpointError, MatrixError, OptionError, RunError, WatchTimeoutError
-from specstop.settings import PATIENCE, Settings, check_count, check_number
+from specstop.analysis.subject import outline, readable
+from specstop.errors import (
+    CheckpointError,
+    MatrixError,
+    OptionError,
+    RunError,
+    RunFinishedError,
+    WatchTimeoutError,
+)
+from specstop.history.history import History
+from specstop.history.lineage import IDLE_SECONDS, idle_seconds
+from specstop.history.snapshot import Point
+from specstop.records.files import STATE
+from specstop.rules.replay import Replay
+from specstop.runs.discovery import NoCheckpointsError
+from specstop.runs.storage import PathLike
+from specstop.settings import PATIENCE, check_count, check_number
 
 SECOND_LOOK_SECONDS = 2.0
 
@@ -30,32 +38,31 @@ def watch(
     interval: float = 10.0,
     timeout: float | None = None,
     patience: int = PATIENCE,
-    on_checkpoint: Callable[[ScanResult], None] | None = None,
-    on_notice: Callable[[str], None] | None = None,
-    **options: Unpack[Options],
+    on_checkpoint: Callable[[ScanResult], object] | None = None,
+    on_notice: Callable[[str], object] | None = None,
+    **options: Unpack[ScanOptions],
 ) -> ScanResult:
     """Poll `run` until the verdict is stop, and return the scan up to that checkpoint.
 
     `on_checkpoint` gets the scan so far after each checkpoint, and `on_notice` each warning once.
-    Raises WatchTimeoutError after `timeout` seconds.
+    Raises WatchTimeoutError after `timeout` seconds, or RunFinishedError if the job ends first.
     """
     check_number("--interval", interval, below=1e7)
     check_count("--patience", patience)
     if timeout not in (None, 0):
         check_number("--timeout", timeout)
-    if is_pattern(matrix):
-        raise OptionError("watch follows one matrix.", "give --matrix a name or key without *.")
-    settings, read, work = split(options)
+    if not str(run).strip():  # most likely a shell variable that was never set
+        raise OptionError("the path of the run is empty.", "give its folder, or . for this one.")
     deadline = math.inf if timeout is None else time.monotonic() + timeout
-    follower = _Follower(Source(run, Request(matrix), read, work), settings, patience, on_notice)
-    trouble = None
+    source = Source(run, Request.of_one(matrix, "watch").with_record(), Options.of(options))
+    follower, trouble = _Follower(source, patience, on_notice), None
     while True:
         try:
             for result in follower.poll():
                 if on_checkpoint:
                     on_checkpoint(result)
                 if result.verdict.should_stop:
-                    return result
+                    return result.whole()
             trouble = None
         except (NoCheckpointsError, CheckpointError) as error:
             follower.notify(f"Waiting: {error.message}")
@@ -70,23 +77,15 @@ def watch(
 
 
 class _Follower:
-    """Feeds a source's checkpoints to the rule one at a time, as `backtest` replays them."""
+    """Reports each moment of a source's History once, as `backtest` replays them."""
 
     def __init__(
-        self,
-        source: Source,
-        settings: Settings,
-        patience: int,
-        notify: Callable[[str], None] | None,
+        self, source: Source, patience: int, notify: Callable[[str], object] | None
     ) -> None:
-        self._source, self._notify = source, notify
-        self._settings, self._patience = settings, patience
-        self._fits = Fits(settings)
-        self._fed: list[Reading] = []
+        self._source, self._patience, self._notify = source, patience, notify
+        self._replay: Replay | None = None
         self._said: set[str] = set()
-        self._seen: set[tuple[str, str]] = set()
-        # For a checkpoint that is unreadable: the readings that existed before it appeared.
-        self._older_than: dict[str, list[Reading]] = {}
+        self._reported: set[tuple[int | None, bytes]] = set()
 
     def notify(self, notice: str) -> None:
         if self._notify and notice not in self._said:
@@ -94,57 +93,50 @@ class _Follower:
             self._notify(notice)
 
     def poll(self) -> Iterator[ScanResult]:
-        source = self._source
-        self._notice_restart(source.logged(), source.refresh())
-        readings = source.readings()
-        moving = {r for r in readings if (r.path, r.version) not in self._seen}
-        self._seen = {(reading.path, reading.version) for reading in readings}
-        # What was read of a checkpoint stands while it is being deleted or written again.
-        read = {reading.path for reading in readings if reading.error is None}
-        readings = [r for r in readings if r.error is None or r.path not in read]
-        # Keep the order: what follows a checkpoint that is still being written waits for it.
-        has_epochs = bool(self._fed) and self._fed[-1].stamp.epoch is not None
-        unfinished = [
-            r
-            for r in readings
-            if r in moving and (r.error or (has_epochs and r.stamp.epoch is None))
-        ]
-        series = source.assemble(
-            [
-                reading
-                for reading in readings
-                if reading not in unfinished
-                and not any(late.stamp.is_no_later_than(reading.stamp) for late in unfinished)
-            ]
-        )
-        if not series.placed:
-            for reading in series.failed:
-                self.notify(f"Waiting: {reading.path} {reading.error and reading.error.message}")
-            return
-        whole = subject(source, series)
-        for skipped in whole.skipped:
+        source = self._source.refresh(growing=True)
+        (history,), _ = readable(source)
+        head = outline(source, history)
+        for skipped in head.skipped:
             self.notify(f"{skipped.path} {skipped.reason}; it will be tried again.")
+        idle = 0.0 if self._replay or source.is_log else self._idle_seconds(history)
+        if not idle:
+            if not self._replay or self._replay.history is not history:
+                self._replay = Replay(history, self._patience)
+            yield from self._news(head, self._replay)
+        if history.record.finished:
+            raise RunFinishedError(
+                f"{source.location} has finished its planned steps, so there is no job to end.",
+                "`specstop scan` names the checkpoint to keep.",
+            )
+        if idle:
+            raise NoCheckpointsError(
+                f"{source.location} was last written at {time.ctime(time.time() - idle)[:16]}, so "
+                "it may be an earlier job's. `specstop scan` gives the verdict on what is there."
+            )
 
-        current = [reading for _, reading in whole.placed]
-        same = sum(takewhile(bool, map(Reading.same_spectrum, self._fed, current)))
-        if not unfinished or same < len(current):
-            self._fed = current
-        trajectory = self._fits.trajectory(whole.unit, whole.placed)
-        for decision in replay(trajectory, self._settings, self._patience, start=same):
-            result = scan_result(whole, trajectory, decision, self._settings)
+    def _idle_seconds(self, history: History) -> float:
+        if history.points:
+            return idle_seconds(history.points, time.time())
+        quiet = time.time() - self._source.logbook.modified
+        return quiet if quiet > IDLE_SECONDS else 0
+
+    def _news(self, head: FitResult, replay: Replay) -> Iterator[ScanResult]:
+        history = replay.history
+        # The Trainer writes its state only with a save, so there the weights are merely elsewhere.
+        unsaved = not history.points and not history.record.source.endswith(STATE)
+        for _ in replay.advance():
+            result = scan_result(head, replay)
             for warning in result.warnings:
                 self.notify(warning)
-            yield result
+            if result.verdict.reason_code == "memorising" and unsaved and replay.rule.reads_weights:
+                self.notify(f"{result.verdict.reason} Waiting for the job to save a checkpoint.")
+            elif self._is_news(replay.past.points) or result.verdict.should_stop:
+                yield result
 
-    def _notice_restart(self, before: list[Reading], changed: list[Reading]) -> None:
-        """A checkpoint that appears after later ones means that the job went back."""
-        standing = set(self._source.readings())
-        for reading in changed:
-            if reading.error:
-                self._older_than.setdefault(reading.path, before)
-                continue
-            older = [r for r in self._older_than.pop(reading.path, before) if r in standing]
-            if stale := abandoned([reading], older):
-                standing.difference_update(stale)
-                self._source.drop(stale)
-                self.notify(f"The job restarted: {reading.path} replaces the later checkpoints.")
+    def _is_news(self, points: list[Point]) -> bool:
+        key = (
+            (points[-1].place.position, points[-1].eigenvalues.tobytes()[-64:]) if points else None
+        )
+        news = key is not None and key not in self._reported
+        self._reported.update([key] if key else [])
+        return news

@@ -68,7 +68,7 @@ def _phase_line(phases: list[str]) -> str:
 def _axis(result: ScanResult, bins: Sequence[Sequence[Checkpoint]]) -> str:
     first, last, chosen = str(result[0].position), str(result[-1].position), result.verdict.position
     line = first.ljust(max(len(first) + 1, len(bins) - len(last))) + last
-    if chosen is None:
+    if chosen is None or result.at(chosen) is None:
         return line
     at = next(i for i, rows in enumerate(bins) if any(row.position == chosen for row in rows))
     mark = f"▲{chosen}" if at + len(str(chosen)) < len(bins) else f"{chosen}▲"

@@ -7,9 +7,18 @@ from dataclasses import asdict
 from typing import Any
 
 from specstop.analysis.backtest import BacktestResult
+from specstop.analysis.compare import CompareResult
 from specstop.analysis.matrices import Listed
-from specstop.analysis.results import Checkpoint, FitResult, ScanResult
+from specstop.analysis.results import (
+    FURTHER_TESTS,
+    MEASURES,
+    Checkpoint,
+    FitResult,
+    ScanResult,
+    Training,
+)
 from specstop.analysis.survey import SurveyResult
+from specstop.rules.verdict import Verdict
 from specstop.spectral.calibration import Calibration
 
 SCHEMA = 1
@@ -45,9 +54,26 @@ def checkpoint(row: Checkpoint) -> Document:
         "no_fit": row.no_fit,
     }
     if row.phase is None:
-        return document | {"fit": row.fit and asdict(row.fit)}
-    fit = _fields(row.fit, "lognormal")
-    return document | {"phase": row.phase, "fit": fit, "indicator": _fields(row.indicator)}
+        measures = {name: getattr(row, name) for name in MEASURES}
+        return document | {"fit": row.fit and asdict(row.fit)} | measures
+    return document | {
+        "phase": row.phase,
+        "fit": _fields(row.fit, *FURTHER_TESTS),
+        "indicator": _fields(row.indicator),
+        "figures": [_fields(figure) for figure in row.figures],
+    }
+
+
+def verdict(found: Verdict) -> Document:
+    return (_fields(found, "window", "cautions") or {}) | {"figure": _fields(found.figure)}
+
+
+def _training(training: Training | None) -> Document | None:
+    if training is None:
+        return None
+    return (_fields(training, "curve", "offset") or {}) | {
+        "looks": [_fields(look) for look in training.looks]
+    }
 
 
 def analysis(result: FitResult) -> Document:
@@ -55,7 +81,7 @@ def analysis(result: FitResult) -> Document:
     document: Document = {
         "schema": SCHEMA,
         "run": result.run,
-        "matrix": _fields(result.matrix),
+        "matrix": _fields(result.matrix) if len(result) else None,
         "unit": result.unit,
         "settings": _fields(result.settings),
         "checkpoints": [checkpoint(row) for row in result],
@@ -65,9 +91,12 @@ def analysis(result: FitResult) -> Document:
             "phases": [_fields(phase) for phase in result.phases],
             "peak": _fields(result.peak),
             "window": result.window and dict(zip(("first", "last"), result.window, strict=True)),
-            "verdict": _fields(result.verdict),
+            "verdict": verdict(result.verdict),
             "cautions": result.cautions,
             "validation": _fields(result.validation, "curves"),
+            "evidence": {rule: verdict(own) for rule, own in result.evidence.items()},
+            "training": _training(result.training),
+            "finished": result.finished,
         }
     return document | {"skipped": [_fields(s) for s in result.skipped], "warnings": result.warnings}
 
@@ -96,7 +125,7 @@ def survey(result: SurveyResult, command: str | None) -> Document:
                 "rank": entry.rank,
                 "heavy_share": entry.heavy_share,
                 "unsteadiness": entry.unsteadiness,
-                "verdict": _fields(entry.scan.verdict),
+                "verdict": verdict(entry.scan.verdict),
                 "positions": [row.position for row in entry.scan],
                 "alpha": [row.fit and row.fit.alpha for row in entry.scan],
                 "x_min": [row.fit and row.fit.x_min for row in entry.scan],
@@ -106,6 +135,7 @@ def survey(result: SurveyResult, command: str | None) -> Document:
         "unfitted": [_fields(entry) for entry in result.unfitted],
         "default": result.default and {"name": result.default.name, "rank": result.default.rank},
         "agreement": {name.rstrip("_"): value for name, value in vars(result.agreement).items()},
+        "winner": result.winner and result.winner.name,
         "command": command,
         "skipped": [_fields(s) for s in skipped],
         "warnings": result.warnings,
@@ -113,15 +143,22 @@ def survey(result: SurveyResult, command: str | None) -> Document:
 
 
 def backtest(result: BacktestResult) -> Document:
-    return asdict(result)
+    document = asdict(result)
+    for run in document["runs"]:
+        run["matrix"] = run["matrix"] if run["matrix"]["key"] else None
+    return document
+
+
+def compare(result: CompareResult) -> Document:
+    return {"runs": list(map(analysis, result.runs))}
 
 
 def watch_event(result: ScanResult) -> Document:
     """One line of `watch --json`: the latest checkpoint and the verdict so far."""
-    return checkpoint(result[-1]) | {
-        "matrix": _fields(result.matrix),
+    return (checkpoint(result[-1]) if len(result) else {"position": result.verdict.known_at}) | {
+        "matrix": _fields(result.matrix) if len(result) else None,
         "unit": result.unit,
-        "verdict": _fields(result.verdict),
+        "verdict": verdict(result.verdict),
         "cautions": result.cautions,
         "warnings": result.warnings,
     }

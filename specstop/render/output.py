@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from specstop.checkpoints.storage import PathLike, cause
 from specstop.errors import OutputError
+from specstop.runs.storage import PathLike, cause
 
 FIGURES = (".png", ".svg", ".pdf")
 PAGES = (".html", ".htm")

@@ -1,51 +1,66 @@
 """report: a scan as one self-contained HTML page."""
 
 import base64
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Unpack
+from typing import Unpack, overload
 
 import jinja2
 from matplotlib.figure import Figure
 
-from specstop.analysis.options import Options
+from specstop.analysis.backtest import several
+from specstop.analysis.compare import CompareResult, compare
+from specstop.analysis.options import Options, ScanOptions
+from specstop.analysis.request import Request
 from specstop.analysis.results import Checkpoint, ScanResult
-from specstop.analysis.scan import scan
+from specstop.analysis.survey import SurveyResult
 from specstop.analysis.survey import survey as run_survey
-from specstop.checkpoints.selection import is_pattern
-from specstop.checkpoints.storage import PathLike
-from specstop.errors import OptionError
 from specstop.render import text, wording
 from specstop.render.figures.fit import spectrum_figure
-from specstop.render.figures.scan import scan_figure
 from specstop.render.figures.style import render
-from specstop.render.figures.survey import survey_figure
+from specstop.render.notebook import drawing
 from specstop.render.output import PAGES, check_output, write_output
+from specstop.runs.storage import PathLike
 from specstop.version import __version__
 
 
+@overload
 def report(
     run: PathLike = ".",
     output: PathLike = "report.html",
     *,
     matrix: str | None = None,
     survey: bool = False,
-    metrics: PathLike | None = None,
-    metric: str | None = None,
-    **options: Unpack[Options],
-) -> ScanResult:
-    """Write the page to `output`, and return the scan that it shows."""
+    **options: Unpack[ScanOptions],
+) -> ScanResult: ...
+@overload
+def report(
+    run: list[PathLike] | tuple[PathLike, ...],
+    output: PathLike = "report.html",
+    *,
+    matrix: str | None = None,
+    survey: bool = False,
+    **options: Unpack[ScanOptions],
+) -> CompareResult: ...
+def report(
+    run: PathLike | Sequence[PathLike] = ".",
+    output: PathLike = "report.html",
+    *,
+    matrix: str | None = None,
+    survey: bool = False,
+    **options: Unpack[ScanOptions],
+) -> ScanResult | CompareResult:
+    """Write the page to `output`, and return the scan that it shows; for a list, the comparison."""
     check_output(output, PAGES)
-    if is_pattern(matrix):
-        raise OptionError(
-            "a report is about one matrix.", "name one, and add --survey for the rest."
-        )
-    result: ScanResult = scan(run, matrix, metrics=metrics, metric=metric, **options)
-    ranking = run_survey(run, **options) if survey else None
-    given = {"matrix": matrix, "metrics": metrics, "metric": metric, **options}
-    default = ranking.default.name if ranking and ranking.default else None
-
+    Request.of_one(matrix, "report")
+    paths = several(run, Options.of(options))
+    compared = compare(paths, matrix, **options)
+    sections = [
+        _section(result, run_survey(path, **options) if survey and len(result) else None)
+        for path, result in zip(paths, compared.runs, strict=True)
+    ]
     template = jinja2.Template(
         Path(__file__).with_name("report.html.j2").read_text("utf-8"),
         autoescape=True,
@@ -60,19 +75,22 @@ def report(
             else text.safe(value)
         ),
     )
+    given = {"matrix": matrix, **options, "survey": survey, "output": output}
     page = template.render(
-        result=result,
-        ranking=ranking,
+        sections=sections,
+        compared=compared,
+        compare_image=_image(drawing(compared)) if paths[1:] else None,
         wording=wording,
         version=__version__,
-        command=wording.command("report", run, given | {"survey": survey, "output": output}),
-        scan_image=_image(partial(scan_figure, result)),
-        spectra=[(row, _image(partial(spectrum_figure, result, row))) for row in _typical(result)],
-        survey_image=ranking
-        and _image(partial(survey_figure, [entry.scan for entry in ranking.matrices], default)),
+        command=wording.command("report", paths, given),
     )
     write_output(output, page.encode())
-    return result
+    return compared.runs[0] if isinstance(run, str | os.PathLike) else compared
+
+
+def _section(result: ScanResult, ranking: SurveyResult | None) -> tuple[object, ...]:
+    spectra = [(row, _image(partial(spectrum_figure, result, row))) for row in _typical(result)]
+    return result, _image(drawing(result)), spectra, ranking, ranking and _image(drawing(ranking))
 
 
 def _image(draw: Callable[[], Figure]) -> str:

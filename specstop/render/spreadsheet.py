@@ -4,19 +4,26 @@ import csv
 import io
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
+from itertools import product
 
 from specstop.analysis.backtest import BacktestResult
+from specstop.analysis.compare import CompareResult
 from specstop.analysis.matrices import Listed
-from specstop.analysis.results import FitResult
+from specstop.analysis.results import FURTHER_TESTS, MEASURES, Checkpoint, FitResult, ScanResult
 from specstop.analysis.survey import SurveyResult
 from specstop.render import wording
 from specstop.render.text import safe
+from specstop.rules.verdict import Figure
 from specstop.spectral.calibration import Calibration
 from specstop.spectral.indicator import Indicator
 from specstop.spectral.tail import Comparison, TailFit
+from specstop.weights.names import layer_of
+from specstop.weights.selection import MatrixInfo
 
 Row = dict[str, object]
 CHECKPOINT_COLUMNS = ("path", "position", "epoch", "step", "n_eigenvalues", "lambda_max")
+BOOTSTRAP_COLUMNS = ("alpha_low", "alpha_high", "x_min_low", "x_min_high", "bootstrap_p")
+FIGURES = ("movement", "memorising")
 
 
 def dumps(rows: Iterable[Row], header: bool = True) -> str:
@@ -39,20 +46,85 @@ def _cell(value: object) -> object:
 
 
 def _columns(kind: type, record: object, prefix: str = "") -> Row:
-    names = [field.name for field in fields(kind) if field.name != "lognormal"]
+    names = [field.name for field in fields(kind) if field.name not in FURTHER_TESTS]
     return {prefix + name: getattr(record, name, None) for name in names}
 
 
 def checkpoints(results: Sequence[FitResult]) -> Iterable[Row]:
     for result in results:
-        for row in result:
-            own = {name: getattr(row, name) for name in CHECKPOINT_COLUMNS}
-            own |= _columns(TailFit, row.fit)
-            if row.phase is None:
-                own |= _columns(Comparison, row.fit and row.fit.lognormal, "lognormal_")
-            else:
-                own |= {"phase": row.phase} | _columns(Indicator, row.indicator, "indicator_")
-            yield own | {"matrix": result.matrix.name}
+        if isinstance(result, ScanResult):
+            yield from (scanned(result, row) for row in result)
+            yield from _looks(result) if not len(result) else ()
+        else:
+            yield from (_fitted(result, row) for row in result)
+
+
+def _start(row: Checkpoint | None) -> Row:
+    own = {name: getattr(row, name, None) for name in CHECKPOINT_COLUMNS}
+    return own | _columns(TailFit, row and row.fit)
+
+
+def scanned(result: ScanResult, row: Checkpoint | None, figures: Sequence[Figure] = ()) -> Row:
+    own = _start(row) | {"phase": row and row.phase}
+    own |= _columns(Indicator, row and row.indicator, "indicator_")
+    own["matrix"] = result.matrix.name or None
+    return own | figure_columns(row.figures if row else figures)
+
+
+def watched(result: ScanResult) -> Row:
+    """The latest row with the verdict so far, whose column came before those of the figures."""
+    row = scanned(result, result[-1] if len(result) else None)
+    figures = {name: row.pop(name) for name in figure_columns(())}
+    return row | {"status": result.verdict.status} | figures
+
+
+def figure_columns(figures: Sequence[Figure]) -> Row:
+    own: Row = dict.fromkeys(name + end for name in FIGURES for end in ("", "_limit"))
+    for figure in figures:
+        own |= {figure.name: figure.value, f"{figure.name}_limit": figure.limit}
+    return own
+
+
+def _looks(result: ScanResult) -> Iterable[Row]:
+    """Without checkpoints, a row for each test of the training loss."""
+    for look in result.training.looks if result.training else ():
+        yield scanned(result, None, [look.figure]) | {
+            "position": round(look.time),
+            "epoch": look.passes,
+        }
+    if not (result.training and result.training.looks):
+        yield scanned(result, None)
+
+
+def _fitted(result: FitResult, row: Checkpoint) -> Row:
+    fit, matrix = row.fit, result.matrix
+    own = _start(row) | _columns(Comparison, fit and fit.lognormal, "lognormal_")
+    own |= {"matrix": matrix.name} | _columns(Comparison, fit and fit.truncated, "truncated_")
+    found = fit.bootstrap if fit else None
+    figures = (*found.alpha, *found.x_min, found.p) if found else (None,) * 5
+    own |= dict(zip(BOOTSTRAP_COLUMNS, figures, strict=True))
+    own |= {"key": matrix.key, "layer": layer_of(matrix.key), "shape": _shape(matrix)}
+    return own | {name: getattr(row, name) for name in MEASURES}
+
+
+def _shape(matrix: MatrixInfo) -> str:
+    return "x".join(map(str, matrix.shape))
+
+
+def compare(result: CompareResult) -> Iterable[Row]:
+    for run in result.runs:
+        own: Row = {"run": run.run, "matrix": run.matrix.name or None, "unit": run.unit}
+        phases = {phase.phase: phase for phase in run.phases}
+        for name, end in product(wording.PHASE_MEANINGS, ("first", "last")):
+            own[f"phase_{name}_{end}"] = getattr(phases.get(name), end, None)
+        own |= {
+            key: getattr(run.verdict, key)
+            for key in ("status", "position", "known_at", "reason_code")
+        }
+        yield own | {
+            "peak": run.peak and run.peak.position,
+            "regret": run.validation and run.validation.regret,
+        }
 
 
 def calibration(result: Calibration) -> Iterable[Row]:
@@ -63,7 +135,7 @@ def calibration(result: Calibration) -> Iterable[Row]:
 
 
 def matrices(listed: Sequence[Listed]) -> Iterable[Row]:
-    return (vars(matrix) | {"shape": wording.shape(matrix).replace("×", "x")} for matrix in listed)
+    return (vars(matrix) | {"shape": _shape(matrix)} for matrix in listed)
 
 
 def survey(result: SurveyResult) -> Iterable[Row]:

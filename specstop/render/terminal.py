@@ -5,12 +5,10 @@ from collections.abc import Sequence
 import click
 
 from specstop.analysis.backtest import BacktestResult
+from specstop.analysis.compare import CompareResult
 from specstop.analysis.matrices import Listed
 from specstop.analysis.results import Checkpoint, FitResult, ScanResult
 from specstop.analysis.survey import SurveyResult
-from specstop.checkpoints.names import NAME
-from specstop.dynamics.backtest import METHODS, MODES, Summary, Trial
-from specstop.dynamics.rules import PLATEAU_NOTE
 from specstop.render import wording
 from specstop.render.charts import charts
 from specstop.render.text import (
@@ -25,7 +23,10 @@ from specstop.render.text import (
     table,
     wrap,
 )
+from specstop.rules.backtest import METHODS, MODES, Summary, Trial
+from specstop.rules.peak import PLATEAU_NOTE
 from specstop.spectral.calibration import POOLED_QUANTILE, Calibration
+from specstop.weights.names import NAME
 
 COLOURS = {"stop": "green", "continue": "cyan", "inconclusive": "yellow"}
 
@@ -35,19 +36,47 @@ def _heading(result: FitResult) -> list[str]:
     folder = folders.pop() if len(folders) == 1 else ""
     run = folder if result.run == "." and folder else "/".join(filter(None, (result.run, folder)))
     about = wording.describe_run(result)
-    return [
-        f"{shorten(run, WIDTH - len(about) - 2)}: {about}",
-        *wrap(wording.describe_matrix(result.matrix), rest="  "),
-    ]
+    matrix = wrap(wording.describe_matrix(result.matrix), rest="  ") if len(result) else []
+    return [f"{shorten(run, WIDTH - len(about) - 2)}: {about}", *matrix]
 
 
 def scan(result: ScanResult, every_row: bool = False) -> list[str]:
     lines = _heading(result)
     if len(result) > 1:
         lines += ["", *charts(result)]
-    if every_row:
+    if every_row and len(result):
         lines += ["", *table(*wording.checkpoint_table(result), left=0)]
-    return [*lines, "", *table(*wording.phase_table(result)), "", *verdict(result)]
+    lines += ["", *table(*wording.phase_table(result))] if len(result) else []
+    lines.append("")
+    for sentence in (*wording.papers_findings(result), *wording.evidence(result)):
+        lines += wrap(sentence, rest="  ")
+    return [*lines, "", *verdict(result)]
+
+
+def compare(result: CompareResult) -> list[str]:
+    header, rows = wording.comparison_table(result.runs)
+    rest = max(map(len, table(header[1:], [row[1:] for row in rows])))
+    rows = [[shorten(row[0], max(8, WIDTH - 2 - rest)), *row[1:]] for row in rows]
+    note = (
+        "I to III are the phases, and peak is the paper's. Regret is the validation metric at the "
+        "checkpoint to keep, against the run's best."
+    )
+    return [*table(header, rows), "", *wrap(note)]
+
+
+def layers(results: Sequence[FitResult]) -> list[str]:
+    header, rows = wording.layer_table(results)
+    header[5:7] = "α log λ", "rank"
+    rows = [[shorten(str(row[0]).removesuffix(".weight"), 28), *row[1:]] for row in rows]
+    last = results[0][-1].position
+    note = (
+        "α log λ is α weighted by log10 λ_max, and rank is the stable rank. Outliers lie above "
+        "every eigenvalue of the same entries shuffled. --csv has whole keys and more columns"
+    )
+    note += (
+        f", and the checkpoints before {results[0].unit} {last}." if len(results[0]) > 1 else "."
+    )
+    return [_heading(results[0])[0], "", *table(header, rows), "", *wrap(note)]
 
 
 def verdict(result: ScanResult) -> list[str]:
@@ -59,7 +88,7 @@ def verdict(result: ScanResult) -> list[str]:
         else:
             fits = len(safe(path)) + 2 <= WIDTH
             lines += wrap(path if fits else result.verdict.path or "", "  ")
-    for sentence in (result.verdict.reason, *wording.evidence(result)):
+    for sentence in (result.verdict.reason, *wording.about_choice(result)):
         lines += wrap(sentence, "  ")
     for caution in result.cautions:
         lines += wrap(caution, "  Caution: ", "  ")
@@ -84,7 +113,11 @@ def scans(results: Sequence[ScanResult]) -> list[str]:
 
 
 def _plateau_note(results: Sequence[ScanResult]) -> list[str]:
-    return ["", PLATEAU_NOTE] if any(result.verdict.should_stop for result in results) else []
+    return (
+        ["", PLATEAU_NOTE]
+        if any(PLATEAU_NOTE in result.verdict.reason for result in results)
+        else []
+    )
 
 
 def fit(result: FitResult) -> list[str]:
@@ -117,11 +150,36 @@ def fit(result: FitResult) -> list[str]:
         f"Heavy-tailed at {heavy} of {len(result)}: R > 0 and p < {result.settings.p_threshold:g} "
         "against the exponential, whose rate is shown. R_ln and p_ln are against the log-normal."
     )
-    return [*_heading(result), "", *table(header, rows, left=0), "", *wrap(legend)]
+    return [
+        *_heading(result),
+        "",
+        *table(header, rows, left=0),
+        "",
+        *wrap(legend),
+        *_further(result),
+    ]
+
+
+def _further(result: FitResult) -> list[str]:
+    """The test against a cut-off, and any bootstrap, for which the first table has no room."""
+    fits = [(row.position, row.fit) for row in result if row.fit]
+    cut = sum(fit.truncated.p < result.settings.p_threshold for _, fit in fits if fit.truncated)
+    lines = wrap(f"An exponential cut-off fits significantly better at {cut} of {len(fits)}.")
+    rows = [
+        [position, _interval(found.alpha), _interval(found.x_min), probability(found.p)]
+        for position, fit in fits
+        if (found := fit.bootstrap)
+    ]
+    header = [result.unit, "α, 95%", "x_min, 95%", "goodness of fit p"]
+    return lines + (["", *table(header, rows, left=0)] if rows else [])
+
+
+def _interval(ends: tuple[float, float]) -> str:
+    return f"{number(ends[0])} to {number(ends[1])}"
 
 
 def _one_fit(row: Checkpoint, p_threshold: float) -> list[str]:
-    if (f := row.fit) is None or f.lognormal is None:
+    if (f := row.fit) is None or f.lognormal is None or f.truncated is None:
         return wrap(f"No fit: {row.no_fit}.")
     entries = {
         "checkpoint": shorten(row.path or "", 55),
@@ -133,8 +191,15 @@ def _one_fit(row: Checkpoint, p_threshold: float) -> list[str]:
         "exponential rate": number(f.exp_rate, 4),
         "against exponential": f"R = {f.R:.2f}, p = {f.p:.3g}",
         "against log-normal": f"R = {f.lognormal.R:.2f}, p = {f.lognormal.p:.3g}",
+        "against a cut-off": f"R = {f.truncated.R:.2f}, p = {f.truncated.p:.3g}",
         "heavy-tailed": f"{wording.yes_no(f.heavy_tailed)} (needs R > 0 and p < {p_threshold:g})",
     }
+    if found := f.bootstrap:
+        entries |= {
+            "α, 95%": _interval(found.alpha),
+            "x_min, 95%": _interval(found.x_min),
+            "goodness of fit": f"p = {found.p:.3g}, from {plural(found.replicates, 'replicate')}",
+        }
     return [f"{name:<21}{value}" for name, value in entries.items()]
 
 
@@ -195,7 +260,7 @@ def survey(result: SurveyResult, command: str | None) -> list[str]:
     for entry_left_out in result.unfitted:
         lines += wrap(f"Not ranked, {entry_left_out.name}: {entry_left_out.reason}", rest="  ")
     lines += _plateau_note([entry.scan for entry in result.matrices])[1:]
-    return lines + (["", "Scan the winner:", f"  {safe(command)}"] if command else [])
+    return lines + (["", "See the winner's tail:", f"  {safe(command)}"] if command else [])
 
 
 def backtest(result: BacktestResult) -> list[str]:
@@ -203,18 +268,23 @@ def backtest(result: BacktestResult) -> list[str]:
     lines = []
     for run in result.runs:
         ending = "; it overfits" * run.overfits
-        best = f"best {run.metric} {number(run.best, 4)} at {run.unit} {run.best_position:.10g}"
-        lines += [shorten(run.run, WIDTH), *wrap(f"{run.matrix.name}; {best}{ending}"), modes]
+        extreme = "lowest" if run.goal == "min" else "highest"
+        best = f"{number(run.best, 4)} at {run.unit} {run.best_position:.10g}{ending}"
+        about = f"{run.matrix.name or 'no weights'}; {extreme} {run.metric} {best}"
+        source = run.source.replace(f"{run.run}/", "")
+        lines += [shorten(run.run, WIDTH), *wrap(f"{about}; from {source}"), modes]
         trials = {(trial.rule, trial.mode): trial for trial in run.trials}
         rows = [
             [rule, *(cell for mode in MODES for cell in _trial_cells(trials[rule, mode]))]
             for rule in METHODS
         ]
         lines += [*table(["rule", *["verdict", run.unit, "regret", "saved"] * 2], rows), ""]
-    lines.append(f"Summary of {plural(len(result.runs), 'run')}, over those that each rule stopped")
+    lines.append(f"Summary of {plural(len(result.runs), 'run')}")
     note = (
-        "Regret is the metric at the chosen checkpoint against the run's best. Live, the saving "
-        f"counts from the decision; peak and patience wait {result.patience} checkpoints. "
+        "Regret is the metric at the chosen checkpoint against the run's best. The means are over "
+        "all runs, with a regret counted as 25% at most; the worst is among the stops. A stop "
+        "helps or harms if its regret is 5 points from the last checkpoint's. Live, the "
+        f"saving counts from the decision; peak and patience wait {result.patience} checkpoints. "
         "The fractions need the run's length, and patience needs validation data."
     )
     return [*lines, *table(*summary_table(result.summary), left=2), "", *wrap(note)]
@@ -225,20 +295,24 @@ def _trial_cells(trial: Trial) -> tuple[object, ...]:
 
 
 def summary_table(summary: Sequence[Summary]) -> tuple[list[str], list[list[str]]]:
-    return ["mode", "rule", "stops", "median regret", "worst regret", "median saved"], [
+    return ["mode", "rule", "stops", "mean regret", "worst", "mean saved", "helps", "harms"], [
         [
             s.mode,
             s.rule,
             f"{s.stops} of {s.runs}",
-            percent(s.median_regret, 1),
+            percent(s.mean_regret, 1),
             percent(s.worst_regret, 1),
-            percent(s.median_saved),
+            percent(s.mean_saved),
+            str(s.helps),
+            str(s.harms),
         ]
         for s in summary
     ]
 
 
 def watch_line(result: ScanResult) -> str:
+    if not len(result):
+        return f"{result.unit} {result.verdict.known_at}  {result.verdict.status}"
     row = result[-1]
     law = f"α {number(row.fit.alpha)}  x_min {number(row.fit.x_min)}" if row.fit else "no fit"
     indicator = signed(row.indicator.value if row.indicator else None)

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterable, Sequence
+from unicodedata import category
 
 WIDTH = 80
 NONE = "–"
@@ -9,7 +10,9 @@ NONE = "–"
 
 def safe(text: object) -> str:
     """Text from a file with its control codes spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    return "".join(
+        c if c.isprintable() or category(c) == "Zs" else ascii(c)[1:-1] for c in str(text)
+    )
 
 
 def wrap(

@@ -2,24 +2,42 @@
 
 import os
 import shlex
+from collections.abc import Sequence
 from statistics import median
 
 from specstop.analysis.results import FitResult, ScanResult
 from specstop.analysis.survey import SurveyResult
-from specstop.checkpoints.selection import MatrixInfo
-from specstop.dynamics.rules import Status
 from specstop.render.text import number, percent, plural, signed, span
+from specstop.rules import EVIDENCE
+from specstop.rules.verdict import Status
+from specstop.weights.selection import MatrixInfo
 
 INDICATOR = "d* − d̃"
 NEXT_IF_INCONCLUSIVE = {
     "too_few_checkpoints": "Save checkpoints more often, or scan again later.",
     "indicator_never_positive": "Try --x-min auto, or the default rule.",
-    "not_reshaped": "Decide by validation loss: the method is for training from scratch.",
+    "not_reshaped": "Log the training loss, or decide by validation loss.",
+    "frozen": "Pick a matrix that trains: `specstop survey` compares them.",
+    "no_training_record": "Pass the trainer's log with --metrics FILE.",
+    "too_few_entries": "Log the training loss ten times an epoch, or decide by validation loss.",
+    "passes_unknown": "Log the epoch beside the loss, or pass --steps-per-epoch N.",
+    "too_few_passes": "Scan again later, or decide by validation loss.",
+    "loss_negative": "Decide by validation loss.",
 }
+LIMITS_OF_TRUST = (
+    "If you have validation data, use it: early stopping by validation loss does better.",
+    "Memorising shows only after two passes, in a loss that is logged several times a pass. "
+    "A model can overfit without that sign, and can go on improving with it.",
+    "A stop from the spectrum alone marks a plateau, not overfitting.",
+    "We tested small models and small public projects. Run `backtest` on your own runs before "
+    "you let it stop a job.",
+)
 PHASE_MEANINGS = {"I": "exploration", "II": "stable heavy tail", "III": "saturation"}
 
 
 def describe_run(result: FitResult) -> str:
+    if not len(result):
+        return "a training record, with no checkpoints"
     text = plural(len(result), "checkpoint")
     first, last = result[0].position, result[-1].position
     if first is not None:
@@ -42,6 +60,9 @@ def headline(result: ScanResult) -> str:
     verdict = result.verdict
     if verdict.should_stop:
         return f"STOP at {result.unit} {verdict.position}"
+    if result.finished:
+        keep = "" if verdict.position is None else f"; keep {result.unit} {verdict.position}"
+        return f"FINISHED{keep}" if verdict.status is Status.CONTINUE else "FINISHED; INCONCLUSIVE"
     if verdict.status is Status.CONTINUE and verdict.position is not None:
         return f"CONTINUE; the best so far is {result.unit} {verdict.position}"
     return verdict.status.upper()
@@ -54,56 +75,152 @@ def recommended_path(result: ScanResult) -> str | None:
     return f"{result.run}/{path}" if in_folder else path
 
 
-def evidence(result: ScanResult) -> list[str]:
-    lines = []
-    row = result.at(result.verdict.position) if result.verdict.position is not None else None
-    if row and row.indicator:
-        found = row.indicator
-        among = f"{result.unit}s {span(*result.window)}" if result.window else "the run"
+def papers_findings(result: ScanResult) -> list[str]:
+    if not len(result):
+        return []
+    if not any(row.fit for row in result):
+        return [f"No checkpoint has a fit: {result[-1].no_fit}."]
+    lines, second = [], [row for row in result if row.phase == "II"]
+    if second and sum(bool(row.fit and row.fit.heavy_tailed) for row in second) < len(second) / 2:
         lines.append(
-            f"Indicator {signed(found.value)} (d* {found.threshold:.3f}, d̃ {found.ks:.3f}, "
-            f"α {found.alpha:.2f}), the best of {among}."
+            "Phase II means a steady α below 3. The last column is Algorithm 1's stricter test, "
+            "which a short or cut-off tail fails."
         )
-    if result.peak:
-        peak = result.peak
+    if peak := result.peak:
         where = "this checkpoint" if peak.position is None else f"{result.unit} {peak.position}"
         remark = "" if peak.value > 0 else ", never positive"
-        lines.append(
-            f"The paper's peak: {where} ({signed(peak.value)} at x_min {peak.x_min:.3g}{remark})."
-        )
-    else:
-        lines.append("The paper's peak: none, as no tail is long enough at its x_min.")
-    if not any(row.fit for row in result):
-        lines.append(f"No checkpoint has a fit: {result[-1].no_fit}.")
-    if found_metric := validation(result):
-        lines.append(found_metric)
+        value = f"indicator {signed(peak.value)} at x_min {peak.x_min:.3g}{remark}"
+        return [*lines, f"The paper's peak: {where} ({value})."]
+    return [*lines, "The paper's peak: none, as no tail is long enough at its x_min."]
+
+
+def evidence(result: ScanResult) -> list[str]:
+    """What each kind of evidence says alone. A reason that is the verdict's is not repeated."""
+    lines = []
+    for rule, own in result.evidence.items():
+        if own.reason_code == "too_few_checkpoints" and not len(result):
+            lines.append(f"{EVIDENCE[rule]}: none, as there are no weights.")
+            continue
+        says = f"stop at {result.unit} {own.position}" if own.should_stop else own.status
+        why = "" if own.reason == result.verdict.reason else f" {own.reason}"
+        lines.append(f"{EVIDENCE[rule]}: {says}.{why}")
+    if training := result.training:
+        files = ", ".join(_within(path, result.run) for path in training.source.split(", "))
+        order = [training.columns.get(meaning) for meaning in ("loss", "step", "epoch", "lr")]
+        lines.append(f"Read from {files}: {', '.join(filter(None, order))}.")
     return lines
 
 
-def validation(result: ScanResult) -> str | None:
-    if (found := result.validation) is None:
-        return None
-    best = f"{number(found.best, 4)} at {result.unit} {found.best_position:.10g}"
-    if found.value is None:
-        return f"The best {found.metric} is {best}."
-    off = "" if found.regret is None else f"{percent(found.regret, 1)} from "
-    about = "about " * found.interpolated
-    return f"{found.metric} there is {about}{number(found.value, 4)}, {off}the best ({best})."
+def _within(path: str, run: str) -> str:
+    return path.removeprefix(f"{run}/")
+
+
+def about_choice(result: ScanResult) -> list[str]:
+    """The figures of the checkpoint that the verdict names."""
+    lines, position = [], result.verdict.position
+    row = result.at(position) if position is not None else None
+    if (
+        row
+        and (found := row.indicator)
+        and (result.window or result.verdict.reason_code.startswith("peak"))
+    ):
+        among = f"{result.unit}s {span(*result.window)}" if result.window else "the run"
+        lines.append(
+            f"Indicator at {result.unit} {position}: {signed(found.value)} (α {found.alpha:.2f}), "
+            f"the largest of {among}."
+        )
+    if metric := result.validation:
+        best = f"{number(metric.best, 4)} at {result.unit} {metric.best_position:.10g}"
+        extreme = "lowest" if metric.goal == "min" else "highest"
+        if metric.value is not None:
+            off = "" if metric.regret is None else f"{percent(metric.regret, 1)} from "
+            value = "about " * metric.interpolated + number(metric.value, 4)
+            here = f"{metric.metric} at {result.unit} {position}"
+            text = f"{here} is {value}, {off}its {extreme} ({best})."
+        else:
+            text = f"The {extreme} {metric.metric} is {best}."
+            if position is not None:
+                text += f" At {result.unit} {position} it is NaN, or was not logged."
+        own_file = not result.training or result.training.source != metric.source
+        lines.append(text + f" From {_within(metric.source, result.run)}." * own_file)
+    return lines
 
 
 def next_step(result: ScanResult) -> str:
-    verdict = result.verdict
-    if verdict.should_stop and result.settings.rule == "peak":  # a later peak can always come
-        return "End the job and keep this checkpoint."
-    if verdict.should_stop:
-        return (
-            f"End the job and keep this checkpoint (known since {result.unit} {verdict.known_at})."
-        )
-    if verdict.status is Status.CONTINUE:
-        return "Keep training and scan again, or follow the job with `specstop watch`."
-    return NEXT_IF_INCONCLUSIVE.get(
-        verdict.reason_code, "Decide by validation loss, or try other matrices: `specstop survey`."
+    verdict, metric, unit = result.verdict, result.validation, result.unit
+    better = ""
+    if metric and metric.better is not None:
+        better = f"{unit} {metric.better}, which {metric.metric} shows to be clearly better"
+    keep = better or (
+        "this checkpoint" if len(result) else f"the checkpoint nearest to {unit} {verdict.position}"
     )
+    known = (
+        ""
+        if verdict.known_at is None or verdict.reason_code == "peak_passed"
+        else f" (stop known since {unit} {verdict.known_at})"
+    )
+    if result.finished and (better or verdict.position is not None):
+        return f"The run has finished. Keep {keep}{known}."
+    if verdict.should_stop:
+        return f"End the job and keep {keep}{known}."
+    if better:
+        return f"Hold on to {better} than {unit} {verdict.position}."
+    if verdict.status is Status.CONTINUE and not result.finished:
+        return "Keep training and scan again, or follow the job with `specstop watch`."
+    if (
+        result.finished
+        and verdict.reason_code.startswith("too_few_")
+        and verdict.reason_code != "too_few_entries"
+    ):
+        return "The run has finished. Choose a checkpoint by validation loss."
+    return "The run has finished. " * result.finished + NEXT_IF_INCONCLUSIVE.get(
+        verdict.reason_code, "Log the training loss, or decide by validation loss."
+    )
+
+
+def comparison_table(runs: Sequence[ScanResult]) -> tuple[list[str], list[list[object]]]:
+    header = ["run", "unit", "I", "II", "III", "verdict", "keep", "peak", "regret"]
+    rows: list[list[object]] = []
+    for name, result in zip(run_names(runs), runs, strict=True):
+        spans = {phase.phase: span(phase.first, phase.last) for phase in result.phases}
+        choices = [result.verdict.position, result.peak and result.peak.position]
+        regret = percent(result.validation.regret if result.validation else None, 1)
+        rows.append(
+            [
+                name,
+                result.unit,
+                *map(spans.get, PHASE_MEANINGS),
+                result.verdict.status,
+                *choices,
+                regret,
+            ]
+        )
+    return header, rows
+
+
+def run_names(runs: Sequence[FitResult]) -> list[str]:
+    """Without the folders that all of them share at either end."""
+    paths = [result.run.removesuffix(".jsonl").split("/") for result in runs]
+    for end in (0, -1):
+        while min(map(len, paths)) > 1 and len({path[end] for path in paths}) == 1:
+            paths = [path[:-1] if end else path[1:] for path in paths]
+    return ["/".join(path) for path in paths]
+
+
+def layer_table(results: Sequence[FitResult]) -> tuple[list[str], list[list[object]]]:
+    """Each matrix at its last checkpoint."""
+    header = ["matrix", "shape", "α", "±", "heavy", "weighted α", "stable rank", "outliers"]
+    rows: list[list[object]] = []
+    for result in results:
+        row, fit = result[-1], result[-1].fit
+        law = (
+            [number(fit.alpha), f"{fit.alpha_se:.2f}", yes_no(fit.heavy_tailed)]
+            if fit
+            else [None] * 3
+        )
+        figures = [number(row.alpha_weighted), number(row.stable_rank), row.above_shuffled]
+        rows.append([result.matrix.name, shape(result.matrix), *law, *figures])
+    return header, rows
 
 
 def phase_table(result: ScanResult) -> tuple[list[str], list[list[str]]]:
@@ -177,12 +294,19 @@ def survey_findings(result: SurveyResult) -> list[str]:
             f" The stops lie at {result.unit}s {span(agreement.earliest, agreement.latest)}, "
             f"with a median of {agreement.median}."
         )
+    if result.winner is None:
+        return [*lines, "No matrix gives a verdict, so none wins."]
+    if result.winner is not result.default:
+        lines.append(
+            f"{result.winner.name} wins, but only the default's stops have been tested. Before you "
+            "act on another's, run `specstop backtest` with that --matrix on past runs."
+        )
     return lines
 
 
-def command(name: str, run: object, options: dict[str, object]) -> str:
+def command(name: str, runs: Sequence[object], options: dict[str, object]) -> str:
     """A command line with the options that affect results; none of them holds a credential."""
-    words = ["specstop", name, str(run)]
+    words = ["specstop", name, *map(str, runs)]
     for option, value in options.items():
         if value not in (None, False) and option not in (
             "log",
@@ -191,5 +315,6 @@ def command(name: str, run: object, options: dict[str, object]) -> str:
             "device",
             "progress",
         ):
-            words += [f"--{option.replace('_', '-')}", *([] if value is True else [str(value)])]
+            for each in value if isinstance(value, list | tuple) else [value]:
+                words += [f"--{option.replace('_', '-')}", *([] if each is True else [str(each)])]
     return shlex.join(words)

@@ -7,6 +7,7 @@ from itertools import product
 
 import numpy as np
 
+from specstop.display import Displayed
 from specstop.errors import OptionError
 from specstop.settings import check_count, check_number
 from specstop.spectral.spectrum import Floats
@@ -31,14 +32,14 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Calibration:
+class Calibration(Displayed):
     """`pooled` is the `quantile` of S over all cells, and C follows from it."""
 
     C: float
     quantile: float
     pooled: float
     seed: int
-    cells: tuple[Cell, ...]
+    cells: tuple[Cell, ...] = field(repr=False)
 
 
 def calibrate_c(

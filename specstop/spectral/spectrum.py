@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specstop.errors import MatrixError, OptionError, import_extra
+from specstop.spectral.wide import solve_wide
 
 Floats = NDArray[np.float64]
 Shape = tuple[int, ...]
@@ -45,6 +46,8 @@ def gram(w: Any) -> Any:
 
 def solve(grams: Sequence[Floats]) -> Floats:
     """A row of ascending eigenvalues for each of some Gram matrices of one size."""
+    if len(grams) == 1 and (values := solve_wide(grams[0])) is not None:
+        return values[np.newaxis]
     stack = grams[0][np.newaxis] if len(grams) == 1 else np.stack(grams)
     return np.asarray(np.linalg.eigvalsh(stack), dtype=np.float64)
 
@@ -57,6 +60,13 @@ def denoise(values: Floats, shape: Shape) -> Floats:
 def eigenvalues(matrix: Floats) -> Floats:
     """The squared singular values, ascending."""
     return denoise(solve([gram(matrix)])[0], matrix.shape)
+
+
+def shuffled_maximum(matrix: Floats) -> float:
+    """The largest eigenvalue with the entries in a random order, the same one every time."""
+    entries = matrix.astype(np.float32).ravel()  # a threshold that is random needs few digits
+    np.random.default_rng(0).shuffle(entries)
+    return float(solve([gram(entries.reshape(matrix.shape)).astype(np.float64)])[0, -1])
 
 
 def eigenvalues_on(device: str, matrix: Floats) -> Floats:

@@ -22,6 +22,17 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class Bootstrap:
+    """95% intervals, and the share of true power laws that fit no better than the data."""
+
+    alpha: tuple[float, float]
+    x_min: tuple[float, float]
+    p: float
+    replicates: int
+    seed: int
+
+
+@dataclass(frozen=True)
 class TailFit:
     """The outputs of Algorithm 1. R and p compare the power law with the exponential."""
 
@@ -35,6 +46,18 @@ class TailFit:
     p: float
     heavy_tailed: bool
     lognormal: Comparison | None = None
+    truncated: Comparison | None = None
+    bootstrap: Bootstrap | None = None
+
+    @property
+    def alpha_range(self) -> tuple[float, float]:
+        """At 95%. Without a bootstrap it takes x_min as known, and is too narrow."""
+        reach = 1.96 * self.alpha_se
+        return (
+            self.bootstrap.alpha
+            if self.bootstrap
+            else (max(1, self.alpha - reach), self.alpha + reach)
+        )
 
 
 def tail_logs(spectrum: Floats, x_min: float) -> Floats:
@@ -89,38 +112,50 @@ def fit_tail(
 
 
 def best_x_min(spectrum: Floats, min_tail: int) -> float | None:
-    """The candidate with the least d̃, the smallest on a tie. The search is exact.
-
-    The distance at a few points of a tail is a lower bound on its d̃. Only the candidates whose
-    bound does not exceed a d̃ already found need the distance at every point.
-    """
+    """The candidate with the least d̃, the smallest on a tie."""
     x = spectrum[spectrum > 0]
-    n = len(x)
-    if n < min_tail:
+    if len(x) < min_tail:
         return None
-    distinct = np.flatnonzero(np.diff(x, prepend=0.0))
-    starts = distinct[(distinct <= n - min_tail) & (x[distinct] < x[-1] / MIN_SPAN)]
-    if not len(starts):
-        return None
-    logs = np.log(x) - np.log(x[-1])
-    sums = np.cumsum(logs[::-1])[::-1]
+    found = float(search(x[np.newaxis], min_tail)[0, 0])
+    return None if math.isnan(found) else found
 
-    def distances(start: np.ndarray, at: np.ndarray) -> Floats:
-        start = start[:, np.newaxis]
-        size = n - start
-        rate = size / (sums[start] - size * logs[start])
-        cdf = 1 - np.exp((logs[start] - logs[at]) * rate)
-        return np.asarray((np.abs(cdf - (at - start + 0.5) / size) + 0.5 / size).max(axis=1))
 
-    def exact(start: np.ndarray) -> Floats:
-        return distances(start, np.maximum(np.arange(start[0], n), start[:, np.newaxis]))
+def search(x: Floats, min_tail: int) -> Floats:
+    """The free fit's x_min, α and d̃ for each row of ascending positive values, or NaN.
 
-    offsets = (n - starts[:, np.newaxis]) * (2 * np.arange(PROBES) + 1) // (2 * PROBES)
-    bounds = distances(starts, starts[:, np.newaxis] + offsets)
-    left = starts[bounds <= exact(starts[[bounds.argmin()]])[0] + 1e-12]
-    rows = max(1, BLOCK // n)
-    found = np.concatenate([exact(left[i : i + rows]) for i in range(0, len(left), rows)])
-    return float(x[left[found.argmin()]])
+    The search is exact. The distance at a few points of a tail is a lower bound on its d̃, and only
+    the candidates whose bound does not exceed a d̃ already found need the distance at every point.
+    """
+    count, n = x.shape
+    logs = np.log(x) - np.log(x[:, -1:])
+    size = n - np.arange(n)
+    allowed = (np.diff(x, prepend=0.0) > 0) & (size >= min_tail) & (x < x[:, -1:] / MIN_SPAN)
+    excess = np.cumsum(logs[:, ::-1], axis=1)[:, ::-1] - size * logs
+    rates = size / np.where(allowed, excess, 1.0)
+
+    def distance(rise: Floats, rate: Floats, rank: np.ndarray, tail: np.ndarray) -> Floats:
+        gaps = np.abs(
+            1 - np.exp(rise * -rate[..., np.newaxis]) - (rank + 0.5) / tail[:, np.newaxis]
+        )
+        return np.asarray(gaps.max(axis=-1) + 0.5 / tail)
+
+    def exact(rows: np.ndarray, starts: np.ndarray) -> Floats:
+        first = starts.min()
+        rise = np.maximum(logs[rows, first:] - logs[rows, starts, np.newaxis], 0)
+        rank = np.maximum(np.arange(first, n) - starts[:, np.newaxis], 0)
+        return distance(rise, rates[rows, starts], rank, size[starts])
+
+    ranks = size[:, np.newaxis] * (2 * np.arange(PROBES) + 1) // (2 * PROBES)
+    probed = logs[:, np.arange(n)[:, np.newaxis] + ranks] - logs[..., np.newaxis]
+    bounds = np.where(allowed, distance(probed, rates, ranks, size), np.inf)
+    each = np.arange(count)
+    rows, starts = np.nonzero(bounds <= exact(each, bounds.argmin(axis=1))[:, np.newaxis] + 1e-12)
+    found, block = np.full(x.shape, np.inf), max(1, BLOCK // n)
+    for at in (slice(i, i + block) for i in range(0, len(rows), block)):
+        found[rows[at], starts[at]] = exact(rows[at], starts[at])
+    best = each, found.argmin(axis=1)
+    fits = np.column_stack([x[best], 1 + rates[best], found[best]])
+    return np.where(np.isfinite(fits[:, 2:]), fits, np.nan)
 
 
 def why_no_fit(spectrum: Floats, x_min: float | None, min_tail: int) -> str:

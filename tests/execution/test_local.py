@@ -31,7 +31,7 @@ def test_workers_run_side_by_side_with_one_blas_thread_each():
         together.wait()
         return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
 
-    assert all(threads <= {1} for threads in Threads(3).map(work, range(3), 1))
+    assert list(Threads(3).map(work, range(3), 1)) == [{1}] * 3
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,17 @@
 """Spectra and runs whose answers are known."""
 
+import json
+
 import numpy as np
 from safetensors.numpy import save_file
 
-from specstop.dynamics.trajectory import Point, Trajectory
+from specstop.history.history import History
+from specstop.history.record import Record
+from specstop.history.snapshot import Snapshot
+from specstop.rules.replay import Replay
+from specstop.runs.positions import Stamp
 from specstop.settings import Settings
+from specstop.weights.selection import Target
 
 V = "encoder.layers.0.self_attn.v_proj.weight"
 PAPER_EPOCHS = [*range(1, 56), *range(100, 106), *range(150, 156), *range(200, 206)]
@@ -34,9 +41,51 @@ def paper_run(epochs=PAPER_EPOCHS, size=400, pace=1):
     }
 
 
-def trajectory(spectra, settings=None):
-    points = (Point.fitted(t, t, values, settings or Settings()) for t, values in spectra.items())
-    return Trajectory("epoch", tuple(points))
+def history(spectra, record=None, **settings):
+    """Of spectra by epoch, with the rows of a training record: step, passes, loss and rate."""
+    found = History(Settings(**settings))
+    found.unit = "epoch" if spectra else "step"
+    for epoch, values in spectra.items():
+        found.append(Snapshot("", Stamp(epoch), Target(V), eigenvalues=values))
+    if record is not None:
+        found.take(Record(record))
+    return found
+
+
+def replay(spectra, record=None, **settings):
+    return Replay(history(spectra, record, **settings)).catch_up()
+
+
+def settling(time_constant=6, length=90, size=128):
+    """A tail that grows heavier than the paper's and levels off, with no rise in x_min."""
+    return {
+        t: spectrum(1.7 + 4 * np.exp(-t / time_constant), 0.1, size) for t in range(1, length + 1)
+    }
+
+
+def losses(passes=8, per_pass=20, drop=0.0, since=1, noise=0.0, seed=0, fall=1.0):
+    """A smooth loss whose log drops by `drop` at each pass from `since` on; 10 steps a row."""
+    t = np.arange(1, passes * per_pass + 1) / per_pass
+    stairs = np.exp(-drop * np.clip(np.ceil(t - 1e-9) - since, 0, None))
+    loss = (
+        (1 + fall / (t + 0.5))
+        * stairs
+        * np.exp(noise * np.random.default_rng(seed).normal(size=len(t)))
+    )
+    return np.column_stack([np.round(t * per_pass * 10), t, loss, np.full_like(t, 1e-3)])
+
+
+def write_state(folder, rows, evaluations=(), **more):
+    """A trainer_state.json with these rows of a record, and (step, epoch, eval_loss) triples."""
+    log = [
+        dict(zip(("step", "epoch", "loss", "learning_rate"), row, strict=True))
+        for row in rows.tolist()
+    ]
+    log += [dict(zip(("step", "epoch", "eval_loss"), row, strict=True)) for row in evaluations]
+    folder.mkdir(parents=True, exist_ok=True)
+    state = {"log_history": sorted(log, key=lambda entry: entry["step"])} | more
+    (folder / "trainer_state.json").write_text(json.dumps(state))
+    return folder
 
 
 def rotation(size, seed=0):

@@ -1,45 +1,61 @@
 """The figure of `backtest`."""
 
 from collections.abc import Sequence
+from itertools import cycle
 
+import numpy as np
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
 from specstop.analysis.backtest import RunTrials
-from specstop.dynamics.backtest import METHODS, MODES
-from specstop.dynamics.rules import Status
 from specstop.render.figures import style
+from specstop.rules.backtest import METHODS, MODES, kept
+from specstop.settings import Settings
 
+COLOURS = (
+    style.GREEN,
+    style.PURPLE,
+    style.BLUE,
+    style.SKY,
+    style.BLACK,
+    style.GREY,
+    style.ORANGE,
+    style.RED,
+)
 TITLES = {"hindsight": "With the whole run known", "live": "Live: saved from the decision on"}
 
 
 def backtest_figure(runs: Sequence[RunTrials]) -> Figure:
-    """One mark for each run that a rule stopped."""
-    figure = Figure(figsize=(7.2, 3.9))
+    """A mark for each rule on each run. One that did not stop saves nothing."""
+    figure = Figure(figsize=(7.2, 4.1))
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
     worst = 5.0
     for axes, mode in zip(panels, MODES, strict=True):
-        for layer, (rule, colour, marker) in enumerate(
-            zip(METHODS, style.PALETTE, "o^sDvx", strict=False)
-        ):
-            stops = [
-                (100 * trial.saved, 100 * (trial.regret or 0))
+        marks = zip(METHODS, cycle(COLOURS), cycle("s^oD+x1v2"))
+        for layer, (rule, colour, marker) in enumerate(marks):
+            own = [
+                kept(run.trials, t)
                 for run in runs
-                for trial in run.trials
-                if (trial.rule, trial.mode, trial.status) == (rule, mode, Status.STOP)
+                for t in run.trials
+                if (t.rule, t.mode) == (rule, mode)
             ]
-            saved, regret = zip(*stops, strict=True) if stops else ((), ())
-            worst = max((worst, *regret))
-            fill = colour if rule == "window" else "none"
+            saved = [100 * trial.saved for trial in own]
+            regret = [np.nan if trial.regret is None else 100 * trial.regret for trial in own]
+            worst = float(np.nanmax([worst, *regret]))
+            # Those that saved nothing are set apart, or each would hide the others.
+            x = [share or -1.5 * (1 + layer) for share in saved]
+            fill = colour if rule == Settings().rule else "none"
             axes.plot(
-                saved, regret, marker, color=colour, mfc=fill, ms=5, zorder=9 - layer, label=rule
+                x, regret, marker, color=colour, mfc=fill, ms=5, zorder=20 - layer, label=rule
             )
-        axes.set(title=TITLES[mode], xlabel="share of the run saved (%)", xlim=(-4, 102))
+        axes.axvspan(-16, 0, color=style.GREY, alpha=0.12, linewidth=0)
+        axes.set_xticks([-8, 20, 40, 60, 80, 100], ["none", "20", "40", "60", "80", "100"])
+        axes.set(title=TITLES[mode], xlabel="share of the run saved (%)", xlim=(-16, 102))
         axes.grid(axis="y", linewidth=0.3)
     axes = panels[0]
     axes.set_yscale("symlog", linthresh=2)
     axes.set_yticks([0, 1, 2, 5, 10, 20, 50, 100, 200, 500])
     axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
     axes.set(ylim=(-0.2, 1.3 * worst), ylabel="regret (%)")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=6)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=5)
     return figure

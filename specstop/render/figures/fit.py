@@ -14,18 +14,35 @@ from specstop.settings import PAPER_X_MIN
 from specstop.spectral.spectrum import Floats, Shape
 from specstop.spectral.tail import TailFit, fit_tail
 
+EACH = 6  # spectra in one figure
+
 
 def fit_figure(result: FitResult) -> Figure:
-    """The last checkpoint's spectrum; for a run, the tests and exponents beneath it."""
-    rows = 1 if len(result) == 1 else 3
-    figure = Figure(figsize=(7.2, 0.5 + 2.7 * rows))
+    """The spectrum of each of a few checkpoints; for a run, the last and the course of the fit."""
+    shown = result.checkpoints if len(result) <= EACH else result.checkpoints[-1:]
+    rows = len(shown) + 3 * (len(result) > EACH)
+    figure = Figure(figsize=(7.2, 0.5 + 2.5 * rows))
     panels = figure.subplots(rows, 2, squeeze=False)
     figure.suptitle(literal(result.matrix.name))
-    _spectrum(panels[0], result, result[-1])
-    if rows > 1:
-        _tests(panels[1], result)
-        _exponents(panels[2], result)
+    for pair, row in zip(panels, shown, strict=False):
+        _spectrum(pair, result, row)
+    if len(result) > EACH:
+        _course(panels[1], result)
+        _tests(panels[2], result)
+        _exponents(panels[3], result)
     return figure
+
+
+def _course(panels: list[Axes], result: FitResult) -> None:
+    x, fits = floats(row.position for row in result), [row.fit for row in result]
+    how = "by the bootstrap" if any(fit and fit.bootstrap for fit in fits) else r"given $x_\min$"
+    style.log_y(panels[0], style.alpha_line(panels[0], x, fits, style.BLUE))
+    panels[0].set(ylabel="α", title=f"With its 95% interval, {how}")
+    line(panels[1], x, values := floats(fit.x_min if fit else None for fit in fits), style.BLUE)
+    style.log_y(panels[1], values)
+    panels[1].set_ylabel(r"$x_\min$")
+    for axes in panels:
+        style.position_axis(axes, result.unit)
 
 
 def spectrum_figure(result: FitResult, row: Checkpoint) -> Figure:
@@ -62,11 +79,14 @@ def _spectrum(panels: list[Axes], result: FitResult, row: Checkpoint) -> None:
     density.stairs(counts / (n * edges[1]), edges, fill=True, color=style.SKY, label="eigenvalues")
     share, x = fit.n_tail / n, np.geomspace(fit.x_min, values[-1], 200)
     power_law = share * (x / fit.x_min) ** (1 - fit.alpha)
-    label = f"power law, α = {fit.alpha:.2f}"
+    label = "α = {:.2f} ({:.2f} to {:.2f})".format(fit.alpha, *fit.alpha_range)
     density.plot(x, power_law * (fit.alpha - 1) / x, color=style.RED, label=label)
     density.axvline(fit.x_min, color=style.BLACK, ls=":", label=rf"$x_\min$ = {fit.x_min:.3g}")
     density.set_xlim(0, end)
-    density.legend()
+    density.legend(loc="upper right")
+    if beyond := int((values > end).sum()):
+        text = f"{beyond} more, up to {values[-1]:.3g} →"
+        density.text(1, 0.12, text, transform=density.transAxes, ha="right", fontsize=8)
 
     above = np.arange(len(values), 0, -1) / n
     tail.loglog(values, above, ".", color=style.BLUE, label="eigenvalues")
@@ -88,9 +108,10 @@ def _tests(panels: list[Axes], result: FitResult) -> None:
     against: dict[str, list[Any]] = {
         "exponential": fits,
         "log-normal": [fit and fit.lognormal for fit in fits],
+        "cut-off": [fit and fit.truncated for fit in fits],
     }
     for (law, tests), colour, dashes in zip(
-        against.items(), style.PALETTE, ("-", "--"), strict=False
+        against.items(), style.PALETTE, ("-", "--", ":"), strict=False
     ):
         for axes, name in zip(panels, "Rp", strict=True):
             values = floats(getattr(test, name, None) for test in tests)

@@ -8,6 +8,8 @@ from specstop.analysis.results import ScanResult
 from specstop.render import wording
 from specstop.render.figures import style
 from specstop.render.figures.style import floats, line, literal
+from specstop.rules.phases import SETTLED
+from specstop.spectral.spectrum import Floats
 
 PHASE_COLOURS = {"I": style.GREY, "II": style.SKY, "III": style.ORANGE}
 LEGEND_ABOVE = {
@@ -20,7 +22,7 @@ LEGEND_ABOVE = {
 
 
 def scan_figure(result: ScanResult) -> Figure:
-    curves = result.validation.curves if result.validation else {}
+    curves = loss_curves(result)
     groups = {
         label: names
         for label, names in {
@@ -30,18 +32,73 @@ def scan_figure(result: ScanResult) -> Figure:
         }.items()
         if names
     }
-    figure = Figure(figsize=(6.5, 1.0 + 1.4 * (4 + len(groups))))
-    panels = figure.subplots(4 + len(groups), sharex=True)
-    figure.suptitle(f"{literal(result.matrix.name, 40)}: {wording.headline(result)}")
+    tests = _tests(result)
+    spectral = 4 if len(result) else 0
+    count = spectral + len(tests) + len(groups)
+    figure = Figure(figsize=(6.5, 1.0 + (1.25 if spectral else 2) * count))
+    panels = list(figure.subplots(count, sharex=True, squeeze=False)[:, 0])
+    figure.suptitle(
+        ": ".join(filter(None, (literal(result.matrix.name, 40), wording.headline(result))))
+    )
+    if spectral:
+        _shade_phases(panels, result)
+        _spectrum(panels, result)
+    for axes, (label, (x, values, limits)) in zip(panels[spectral:], tests.items(), strict=False):
+        line(axes, x, 100 * values, style.BLUE, label=label)
+        line(axes, x, 100 * limits, style.RED, ls="--", marker="", label="limit")
+        # A limit that soars where the test has few entries would flatten the rest.
+        top = 100 * max(1.3 * np.nanmax(values), 2 * np.nanmedian(limits))
+        axes.set(ylabel="%", ylim=(min(0, 110 * np.nanmin(values)), top))
+        axes.legend(**LEGEND_ABOVE)
+    for axes, (label, names) in zip(panels[spectral + len(tests) :], groups.items(), strict=True):
+        for name, colour, dashes in zip(
+            names, style.PALETTE, ["-", "--", ":", "-."] * 2, strict=False
+        ):
+            line(axes, *curves[name], colour, linestyle=dashes, label=literal(name, 24))
+        axes.set_ylabel(label)
+        axes.legend(**LEGEND_ABOVE)
+    _mark_choices(figure, panels[max(0, spectral - 1) :], result)
+    style.position_axis(panels[-1], result.unit)
+    figure.align_ylabels()
+    return figure
+
+
+def _offset(result: ScanResult) -> float:
+    return result.training.offset if result.training else 0
+
+
+def loss_curves(result: ScanResult) -> dict[str, tuple[Floats, Floats]]:
+    """The training loss as the rules saw it, then the metrics."""
+    curves = dict(result.validation.curves) if result.validation else {}
+    if not (training := result.training):
+        return curves
+    curves.pop(training.columns.get("loss", ""), None)
+    return {
+        "training loss": (floats(training.curve[0]) - _offset(result), floats(training.curve[1]))
+    } | curves
+
+
+def _tests(result: ScanResult) -> dict[str, tuple[Floats, Floats, Floats]]:
+    """The numbers that the rules test, beside their limits."""
+    found = {}
+    if moving := [row for row in result if row.movement is not None]:
+        values = floats(row.movement for row in moving)
+        x = floats(row.position for row in moving)
+        found["movement of the spectrum"] = x, values, np.full_like(values, SETTLED)
+    if result.training and (looks := result.training.looks):
+        x, values, limits = np.array([(look.time, look.step, look.limit) for look in looks]).T
+        found["drop in the loss at a new pass"] = x - _offset(result), values, limits
+    return found
+
+
+def _spectrum(panels: list[Axes], result: ScanResult) -> None:
     x = floats(row.position or 0 for row in result)
-    _shade_phases(panels, result)
-
-    for axes, name, label in ((panels[0], "alpha", "α"), (panels[1], "x_min", r"$x_\min$")):
-        values = floats(getattr(row.fit, name, None) for row in result)
-        line(axes, x, values, style.BLUE)
-        style.log_y(axes, values)
-        axes.set_ylabel(f"{label} (free fit)")
-
+    style.log_y(panels[0], style.alpha_line(panels[0], x, [row.fit for row in result], style.BLUE))
+    panels[0].set_ylabel("α, with 95%")
+    values = floats(row.fit.x_min if row.fit else None for row in result)
+    line(panels[1], x, values, style.BLUE)
+    style.log_y(panels[1], values)
+    panels[1].set_ylabel(r"$x_\min$")
     found = [row.indicator for row in result]
     line(panels[2], x, floats(i.ks if i else None for i in found), style.BLUE, label=r"$\tilde d$")
     line(
@@ -60,18 +117,6 @@ def scan_figure(result: ScanResult) -> Figure:
     panels[3].set_ylabel(r"$d^* - \tilde d$")
     if not any(found):
         style.remark(panels[3], "undefined: the tail is too short")
-
-    for axes, (label, names) in zip(panels[4:], groups.items(), strict=True):
-        for name, colour, dashes in zip(
-            names, style.PALETTE, ["--", "-", ":", "-."] * 2, strict=False
-        ):
-            line(axes, *curves[name], colour, linestyle=dashes, label=literal(name, 24))
-        axes.set_ylabel(label)
-        axes.legend(**LEGEND_ABOVE)
-    _mark_choices(figure, panels[3:], result)
-    style.position_axis(panels[-1], result.unit)
-    figure.align_ylabels()
-    return figure
 
 
 def _shade_phases(panels: list[Axes], result: ScanResult) -> None:

@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,11 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
-from specstop.checkpoints.storage import PathLike
 from specstop.render.output import write_output
 from specstop.render.text import shorten
+from specstop.runs.storage import PathLike
 from specstop.spectral.spectrum import Floats
+from specstop.spectral.tail import TailFit
 
 # Okabe and Ito's palette, which the common kinds of colour blindness leave distinct.
 BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
@@ -51,6 +52,11 @@ def render(draw: Callable[[], Figure], kind: str) -> bytes:
     return buffer.getvalue()
 
 
+def styled(draw: Callable[[], Figure]) -> Figure:
+    with matplotlib.rc_context(STYLE):
+        return draw()
+
+
 def save(draw: Callable[[], Figure], path: PathLike) -> None:
     write_output(path, render(draw, Path(path).suffix[1:].lower()))
 
@@ -71,6 +77,20 @@ def line(axes: Axes, x: Floats, y: Floats, color: str, **style: Any) -> None:
     thin: dict[str, Any] = {"linewidth": 0.7} if len(x) > 300 else {}
     dots = {"marker": "o", "markevery": marked.tolist()} if marked.any() else {}
     axes.plot(x, y, color=color, **(thin | dots | style))
+
+
+def alpha_line(
+    axes: Axes, x: Floats, fits: Sequence[TailFit | None], color: str, **style: Any
+) -> Floats:
+    """α with its 95% interval."""
+    values = floats(fit.alpha if fit else None for fit in fits)
+    low, high = (floats(fit.alpha_range[end] if fit else None for fit in fits) for end in (0, 1))
+    line(axes, x, values, color, **style)
+    if len(x) < 4:
+        axes.vlines(x, low, high, color=color, linewidth=0.8)
+    else:
+        axes.fill_between(x, low, high, color=color, alpha=0.2, linewidth=0)
+    return values
 
 
 def log_y(axes: Axes, values: Floats) -> None:

@@ -1,0 +1,36 @@
+"""compare: several runs side by side."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Unpack
+
+from specstop.analysis.backtest import several
+from specstop.analysis.options import Options, ScanOptions
+from specstop.analysis.request import Request
+from specstop.analysis.results import ScanResult
+from specstop.analysis.scan import scan
+from specstop.display import Displayed
+from specstop.runs.storage import PathLike
+
+
+@dataclass(frozen=True)
+class CompareResult(Displayed):
+    runs: tuple[ScanResult, ...] = field(repr=False)
+    warnings: tuple[str, ...]  # about comparing them; each run has its own too
+
+
+def compare(
+    runs: PathLike | Iterable[PathLike], matrix: str | None = None, **options: Unpack[ScanOptions]
+) -> CompareResult:
+    """A scan of each run or log."""
+    Request.of_one(matrix, "compare")
+    found = [scan(path, matrix, **options) for path in several(runs, Options.of(options))]
+    scans = tuple(result for result in found if isinstance(result, ScanResult))
+    warnings = []
+    if len(names := {result.matrix.name for result in scans if len(result)}) > 1:
+        warnings.append(f"The runs are read at different matrices: {', '.join(sorted(names))}.")
+    if len({result.unit for result in scans}) > 1:
+        warnings.append(
+            "Some runs count epochs and some steps, so the figure shows shares of each run."
+        )
+    return CompareResult(scans, tuple(warnings))

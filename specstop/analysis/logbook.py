@@ -1,0 +1,200 @@
+"""The trainer's own logs of a run: found, read when they change, and lined up."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from specstop.errors import MetricsError, OptionError, SpecstopError
+from specstop.history.history import History
+from specstop.history.lineage import PAUSE_SECONDS
+from specstop.history.record import Record
+from specstop.records.alignment import Alignment
+from specstop.records.files import STATE, by_kind, is_trainers_log, listing, logs_in, read_table
+from specstop.records.meanings import NoSuchColumnError
+from specstop.records.options import RecordOptions
+from specstop.records.sheet import Sheet
+from specstop.records.table import plain_name
+from specstop.runs.discovery import Run
+from specstop.runs.positions import from_name
+from specstop.runs.storage import Entry, Location, cause
+
+
+class Logbook:
+    """`groups` holds one log each: first the files that the user named, then those found."""
+
+    def __init__(self, options: RecordOptions) -> None:
+        self.options = options
+        self.groups: list[list[Entry]] = []
+        self.modified = 0.0  # of the log that gave the record
+        self._growing = False
+        self._sheets: dict[tuple[Entry, ...], Sheet | SpecstopError] = {}
+
+    def look(self, found: list[list[Entry]], growing: bool = False) -> None:
+        given = [entry for file in self.options.files for entry in _expand(file, growing)]
+        self.groups, self._growing = [given] * bool(given) + found, growing
+        self._sheets = {k: sheet for k, sheet in self._sheets.items() if list(k) in self.groups}
+
+    def is_given(self, group: list[Entry]) -> bool:
+        return bool(self.options.files) and group is self.groups[0]
+
+    def sheet(self, group: list[Entry]) -> Sheet:
+        key, options = tuple(group), self.options
+        if key not in self._sheets:
+            named = [plain_name(n) for n in (options.step_column, options.epoch_column) if n]
+            try:
+                tables = [read_table(entry.location, named, self._growing) for entry in group]
+                self._sheets[key] = Sheet.of(tables, options)
+            except (MetricsError, OptionError) as error:
+                self._sheets[key] = error
+        if isinstance(sheet := self._sheets[key], SpecstopError):
+            raise sheet
+        return sheet
+
+    def aligned(
+        self, history: History, notes: list[str]
+    ) -> Iterator[tuple[Alignment, list[Entry]]]:
+        """Each log in turn. Beside weights, trouble with a file that nobody named is a note."""
+        places = [point.place for point in history.points if point.place.position is not None]
+        for group in self.groups:
+            try:
+                pace = self.options.steps_per_epoch
+                yield (
+                    Alignment(
+                        self.sheet(group), history.unit if history.points else None, places, pace
+                    ),
+                    group,
+                )
+            except (MetricsError, OptionError) as error:
+                if not self._growing and (
+                    self.is_given(group) or (not history.points and group is self.groups[0])
+                ):
+                    raise
+                notes.append(left_out("Metrics", error))
+
+    def record(self, history: History) -> tuple[Record, str, list[str]]:
+        """The training record, the unit that it is in, and what the user should know of it."""
+        notes: list[str] = []
+        found, unit, options = Record(), history.unit, self.options
+        for alignment, group in self.aligned(history, notes):
+            try:
+                record = alignment.record()
+            except MetricsError as error:
+                if not self._growing and (options.loss_column or not history.points):
+                    raise
+                notes.append(left_out("The training loss is", error))
+                continue
+            if len(record) or not found.source:
+                found, unit = (
+                    replace(record, finished=record.finished or found.finished),
+                    alignment.unit,
+                )
+                self.modified = max(entry.modified for entry in group)
+            if len(record):
+                notes += alignment.notes
+                break
+        for meaning in ("loss", "lr", "step", "epoch"):
+            name = getattr(options, f"{meaning}_column")
+            if (
+                name
+                and plain_name(name) not in ("none", found.columns.get(meaning))
+                and not self._growing
+            ):
+                raise NoSuchColumnError(
+                    f"{found.source or 'the run'} has no column {name} for --{meaning}-column.",
+                    "give the name as the log has it.",
+                )
+        return found, unit, notes
+
+
+def left_out(what: str, error: SpecstopError) -> str:
+    return f"{what} left out: {error.message} To use it, {error.hint}"
+
+
+def _expand(file: Location, growing: bool) -> list[Entry]:
+    try:
+        entry = file.stat()
+    except OSError as error:
+        if growing:
+            return []
+        raise MetricsError(f"{file} cannot be read: {cause(error)}.", "check the path.") from None
+    if entry.is_dir and not (groups := by_kind(logs_in(file, everywhere=True))):
+        raise MetricsError(f"{file} holds no log that specstop knows.", "give --metrics the file.")
+    return groups[0] if entry.is_dir else [entry]
+
+
+def beside_run(run: Run, history: History, growing: bool) -> list[Entry]:
+    """The logs in the run, in the folder around it, and in its last checkpoint."""
+    found = []
+    for folder in (*run.earlier, run.folder):
+        inner = "checkpoint" in folder.absolute().name.split("_")[0] or folder != run.root
+        found += logs_in(folder) or (logs_in(folder.parent) if inner else [])
+    if not history.points:
+        return found
+    last = history.points[-1].snapshot
+    own = [e for e in listing(run.root / last.path) if e.name == STATE] if last.path != "." else []
+    if len(run.candidates) == 1 and own:
+        return own
+    # A state from before the last save may be an earlier job's, which this one has yet to replace.
+    if growing or (own and history.snapshots(dropped=True)):
+        found = [e for e in found if e.name != STATE or e.modified > last.modified - PAUSE_SECONDS]
+    states = [entry for entry in found if entry.name == STATE]
+    if own and states and _carries_on(own[0], states[-1]):
+        own = []
+    return [entry for entry in found if entry.name != STATE] + (own or states[-1:])
+
+
+def _carries_on(early: Entry, late: Entry) -> bool:
+    with suppress(SpecstopError):
+        first, second = (e.location.read_json().get("log_history") for e in (early, late))
+        return not first or repr(first) == repr((second or [])[: len(first)])
+    return False
+
+
+def beside_log(log: Location) -> list[list[Entry]]:
+    """NAME.csv beside NAME.jsonl, or else whatever logs lie there."""
+    stem = log.name.rpartition(".")[0]
+    named = [
+        entry for entry in listing(log.parent) if entry.name in (f"{stem}.csv", f"{stem}.json")
+    ]
+    return (
+        [named] if named else by_kind(e for e in logs_in(log.parent, depth=0) if e.name != log.name)
+    )
+
+
+def without_weights(location: Location) -> list[list[Entry]]:
+    """The logs of a run that has no checkpoint to go by."""
+    if is_trainers_log(location):
+        return [[location.stat()]]
+    found = logs_in(location)
+    saves = [(from_name(e.name, True).step, e) for e in listing(location) if e.is_dir]
+    for _, folder in sorted(((s, e) for s, e in saves if s is not None), key=lambda pair: -pair[0]):
+        found += [] if any(e.name == STATE for e in found) else logs_in(folder.location)
+    if not found and len(by_folder := {e.location.parent for e in logs_in(location, True, 2)}) == 1:
+        found = logs_in(by_folder.pop())
+    return by_kind(found)
+
+
+def resumed(runs: Sequence[Run], logbook: Logbook) -> Run | None:
+    """Several folders as one run, if the log of each later one begins where no run starts."""
+    starts = []
+    for run in runs:
+        groups = by_kind(logs_in(run.folder) or logs_in(run.folder.parent))
+        try:
+            sheet = logbook.sheet(groups[0]) if groups else None
+        except SpecstopError:
+            return None
+        if (
+            sheet is None
+            or np.isnan(clock := sheet.steps if "step" in sheet.used else sheet.epochs).all()
+        ):
+            return None
+        known = np.unique(clock[~np.isnan(clock)])
+        starts.append((known[0], known[-1], np.diff(known).max(initial=1), run))
+    starts.sort(key=lambda start: start[0])
+    for (first, end, pace, _), (start, _, own_pace, _) in pairwise(starts):
+        if not first + min(pace, own_pace) < start <= end + 2 * max(pace, own_pace):
+            return None
+    return Run.joined([run for *_, run in starts])

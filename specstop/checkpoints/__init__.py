@@ -1,1 +1,0 @@
-"""Files: finding, ordering and reading checkpoints, metrics and spectrum logs."""

@@ -1,0 +1,33 @@
+"""What results can do in a notebook. The renderers are loaded only when one is asked for."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+T = TypeVar("T")
+NOTEBOOK = "specstop.render.notebook"
+
+
+class Displayed:
+    def to_pandas(self) -> "DataFrame":
+        """The rows and columns of `--csv`."""
+        return import_module(NOTEBOOK).to_pandas(self)
+
+    def plot(self) -> "Figure":
+        """The figure of `--plot`."""
+        figure: Figure = import_module(NOTEBOOK).plot(self)
+        return figure
+
+    def _repr_html_(self) -> str:
+        return str(import_module(NOTEBOOK).to_html(self))
+
+
+class Results(Displayed, list[T], Generic[T]):
+    """A list of results, which shows itself as one."""
+
+    def __repr__(self) -> str:
+        more = f", and {len(self) - 1} more" if self[1:] else ""
+        return f"[{self[0]!r}{more}]" if self else "[]"

@@ -1,1 +1,0 @@
-"""One trajectory: phases, stop rules, the ranking of matrices and backtests."""

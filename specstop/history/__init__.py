@@ -1,0 +1,1 @@
+"""All that a rule may know of one run, and the spectrum log that keeps it."""

@@ -1,0 +1,39 @@
+"""The training record: what a trainer logs of its own progress, with no validation in it."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from specstop.spectral.spectrum import Floats
+
+STEP, PASSES, LOSS, RATE = range(4)
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    """A row has a step, the passes done, the mean loss since the last row, and a learning rate.
+
+    What is not known is NaN, as is a loss that was.
+    """
+
+    rows: Floats = field(default_factory=lambda: np.empty((0, 4)))
+    planned: int | None = None  # steps
+    finished: bool = False
+    source: str = ""
+    columns: dict[str, str] = field(default_factory=dict)  # the log's name for each meaning
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def times(self, unit: str) -> Floats:
+        return self.rows[:, PASSES if unit == "epoch" else STEP]
+
+    def shared_with(self, other: "Record") -> int:
+        """How many rows at the start are the same in both."""
+        count = min(len(self), len(other))
+        ours, theirs = self.rows[:count], other.rows[:count]
+        differ = ((ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))).any(axis=1)
+        return int(differ.argmax()) if differ.any() else count
+
+    def continued(self, start: int, rows: Floats) -> "Record":
+        return replace(self, rows=np.concatenate([self.rows[:start], rows]))

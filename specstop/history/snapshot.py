@@ -1,0 +1,89 @@
+"""One matrix of one checkpoint, reduced to its eigenvalues; and the same, placed and fitted."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from specstop.errors import SpecstopError
+from specstop.runs.positions import Place, Stamp
+from specstop.settings import Settings
+from specstop.spectral.indicator import Indicator, indicator
+from specstop.spectral.profile import Profile, profile
+from specstop.spectral.spectrum import NOT_FINITE, Floats
+from specstop.spectral.tail import TailFit
+from specstop.weights.selection import MatrixInfo, Target
+
+FAILURE = "failure"
+SAMPLED = 64
+Slot = tuple[str, Stamp | str | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """Either `matrix` and `eigenvalues` are set, or `error`, which continues "<path> …"."""
+
+    path: str
+    stamp: Stamp
+    target: Target
+    matrix: MatrixInfo | None = None
+    eigenvalues: Floats | None = None
+    error: SpecstopError | None = None
+    numbered: bool = True  # false for a name such as last.ckpt, which trainers write over
+    version: str = ""
+    modified: float = 0.0
+    notes: tuple[str, ...] = ()
+    sample: Floats | None = None  # a few of the weights, which tell one run from another
+    shuffled: float | None = None  # the largest eigenvalue with the weights in a random order
+    options: str = ""  # with which it was read
+    default: bool = False  # it was read as the model's default matrix
+    dropped: bool = False  # it no longer belongs to the run
+
+    @property
+    def slot(self) -> Slot:
+        """A later snapshot of the same slot replaces an earlier one.
+
+        A failure replaces no spectrum: it may come from a checkpoint that is being deleted.
+        """
+        unique = self.stamp if not self.path or not (self.numbered or self.error) else None
+        return self.path, FAILURE if self.error and self.path else unique
+
+    @property
+    def not_finite(self) -> bool:
+        return self.error is not None and NOT_FINITE in self.error.message
+
+    def same_spectrum(self, other: "Snapshot") -> bool:
+        ours, theirs = self.eigenvalues, other.eigenvalues
+        if ours is None or theirs is None or ours.shape != theirs.shape:
+            return False
+        return bool(np.abs(ours - theirs).max() <= 1e-10 * ours[-1])
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    """A snapshot at its place in the run, with its free fit."""
+
+    place: Place
+    snapshot: Snapshot
+    eigenvalues: Floats
+    fit: TailFit | None
+    _indicators: dict[float, Indicator | None] = field(default_factory=dict)
+
+    @cached_property
+    def profile(self) -> Profile | None:
+        return profile(self.eigenvalues)
+
+    def indicator(self, x_min: float, settings: Settings) -> Indicator | None:
+        """A live run asks again after every new checkpoint, so the latest few are remembered."""
+        known = self._indicators
+        if x_min not in known:
+            if len(known) > 3:
+                del known[next(iter(known))]
+            known[x_min] = indicator(self.eigenvalues, x_min, settings.C, settings.min_tail)
+        return known[x_min]
+
+
+def sample_of(weight: Floats) -> Floats:
+    """The same entries of every matrix of one shape, spread by the golden ratio."""
+    at = (np.arange(SAMPLED) * 0.6180339887498949 % 1 * weight.size).astype(np.intp)
+    return weight[np.unravel_index(at, weight.shape)]

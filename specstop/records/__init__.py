@@ -1,0 +1,1 @@
+"""What trainers log: one file a format, and one step that lines it up with the checkpoints."""

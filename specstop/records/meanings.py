@@ -1,0 +1,97 @@
+"""Which column of a log holds what."""
+
+import re
+from collections.abc import Collection, Iterable
+
+import numpy as np
+
+from specstop.errors import MetricsError
+from specstop.records.table import Column, Table, plain_name
+
+_VALID = "(?:val|valid|validation|eval|dev)"
+MEANINGS = {
+    "step": r"(train(er)?_)?(global_?|current_)?steps?|iter(ations?|_num)?|num_updates",
+    "epoch": r"(train(er)?_|current_)?epochs?",
+    "loss": r"(train(ing)?_?)?(batch_)?loss(_train(ing)?)?(_step|_epoch)?",
+    "lr": r"(train(ing)?_)?(lr|learning_?rate)|lr_(adamw?|sgd|muon|rmsprop|group)(_?(pg)?\d+)?",
+}
+OURS = {"loss": "specstop_train_loss", "lr": "specstop_learning_rate"}  # the Lightning callback's
+VALIDATION_LOSSES = (rf"{_VALID}_?loss(_epoch)?|loss_{_VALID}", rf"{_VALID}_\w+_loss")
+LOWER = r"loss|err(or)?s?|[wct]er|ppl|perplexity|r?mse|mae|nll|bp[cb]|fid|cost"
+HIGHER = (
+    r"acc\d*|accuracy|(sacre)?bleu|rouge\w*|f1|auc|auroc|auprc|chrf|top\d|score|precision|recall"
+    r"|map|m?iou|dice|em|match|mcc|correlation|pearsonr?|spearmanr?|r2|rewards?|psnr|ssim|ndcg|mrr"
+    r"|meteor|cider"
+)
+
+
+class NoSuchColumnError(MetricsError):
+    """The file is sound, but lacks the column."""
+
+
+def is_position(name: str, named: Collection[str] = ()) -> bool:
+    return name in named or any(re.fullmatch(MEANINGS[key], name) for key in ("step", "epoch"))
+
+
+def find(table: Table, meaning: str, given: str | None) -> str | None:
+    """The column for one of MEANINGS. `given` is the user's word for it, or "none"."""
+    if given and plain_name(given) == "none":
+        return None
+    names = _matching(table, re.escape(plain_name(given)) if given else MEANINGS[meaning])
+    if not given and OURS.get(meaning) in table.columns:
+        return OURS[meaning]
+    if len(names) > 1 and meaning == "step":  # beside this, "Step" counts the calls of a logger
+        names = [name for name in names if re.fullmatch("train(er)?_global_step", name)] or names
+    if meaning == "lr":  # the groups of one optimiser follow one schedule
+        return next((name for name in names if name not in table.unreadable), None)
+    if meaning == "loss" and not set(names) & set(table.unreadable):
+        # One with far fewer values is a summary of the other.
+        most = max((len(table.columns[name].rows) for name in names), default=0)
+        names = [name for name in names if len(table.columns[name].rows) > most / 1.5]
+    return _only(table, names, f"--{meaning}-column")
+
+
+def find_metric(table: Table, given: str | None) -> str | None:
+    word = re.escape(plain_name(given or ""))
+    patterns = (word, f"val_{word}") if given else VALIDATION_LOSSES
+    return _only(table, next(filter(None, (_matching(table, p) for p in patterns)), []), "--metric")
+
+
+def _matching(table: Table, pattern: str) -> list[str]:
+    return [name for name in {**table.columns, **table.unreadable} if re.fullmatch(pattern, name)]
+
+
+def _only(table: Table, names: list[str], flag: str) -> str | None:
+    for name in (name for name in names if name in table.unreadable):
+        raise MetricsError(
+            f"{table.source}, {table.unreadable[name]}.", f"mend the file, or pass another {flag}."
+        )
+    for name in names[1:]:
+        if not np.array_equal(table.dense(name), table.dense(names[0]), equal_nan=True):
+            raise MetricsError(
+                f"{table.source} has {names[0]} and {name}, which differ.", f"name one with {flag}."
+            )
+    return names[0] if names else None
+
+
+def by_split(table: Table, positions: Iterable[str | None]) -> None:
+    """Where each row is of one split, make `train_loss` and `val_loss` of `loss`."""
+    for name in set(table.columns) - set(positions) if table.splits else ():
+        column = table.columns.pop(name)
+        for split, rows in table.splits.items():
+            own = np.isin(column.rows, rows)
+            label = name if re.match(f"train|{_VALID}_|test_", name) else f"{split}_{name}"
+            table.add(label, Column(column.rows[own], column.values[own]))
+
+
+def higher_is_better(name: str, goal: str | None) -> bool:
+    if goal:
+        return goal == "max"
+    words = name.split("_")
+    if "loss" in name or any(re.fullmatch(LOWER, word) for word in words):
+        return False
+    if any(re.fullmatch(HIGHER, word) for word in words):
+        return True
+    raise MetricsError(
+        f"the name {name} does not say whether more is better.", "pass --metric-goal min or max."
+    )

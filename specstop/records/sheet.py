@@ -1,0 +1,121 @@
+"""The files of one log joined, with what a restart has replaced taken out."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from specstop.errors import MetricsError
+from specstop.records.meanings import by_split, find
+from specstop.records.options import RecordOptions
+from specstop.records.table import Column, Table
+from specstop.spectral.spectrum import Floats
+
+
+@dataclass
+class Sheet:
+    """`steps` and `epochs` have a value for each row of `table`: NaN where the log has none."""
+
+    table: Table
+    steps: Floats
+    epochs: Floats
+    used: dict[str, str]  # the column for each meaning
+    trouble: MetricsError | None = None  # why there is no training loss
+
+    @classmethod
+    def of(cls, tables: list[Table], options: RecordOptions) -> "Sheet":
+        parts = sorted((cls._of_one(table, options) for table in tables), key=_start)
+        sheet = parts[0] if len(parts) == 1 else _joined(parts)
+        if "loss" in sheet.used:  # a restart shows first in what is logged most often
+            rows = sheet.table.columns[sheet.used["loss"]].rows
+            clock = sheet.epochs if np.isnan(sheet.steps[rows]).all() else sheet.steps
+            sheet._check_restarts(rows)
+            gone = _replaced(clock, rows)
+            sheet.steps[gone] = sheet.epochs[gone] = np.nan
+        return sheet
+
+    @classmethod
+    def _of_one(cls, table: Table, options: RecordOptions) -> "Sheet":
+        step, epoch = (
+            find(table, "step", options.step_column),
+            find(table, "epoch", options.epoch_column),
+        )
+        steps, epochs = table.dense(step), table.dense(epoch)
+        for name, values in ((step, steps), (epoch, epochs)):
+            if (bad := values[(values < 0) | (values >= 2**53)]).size:
+                raise MetricsError(
+                    f"{table.source} has {bad[0]:g} under {name}, which is negative or too large.",
+                    "take that row out, or name another --step-column or --epoch-column.",
+                )
+        by_split(table, (step, epoch))
+        used, trouble = (
+            {"step": step, "epoch": epoch, "lr": find(table, "lr", options.lr_column)},
+            None,
+        )
+        try:
+            used["loss"] = find(table, "loss", options.loss_column)
+        except MetricsError as error:
+            trouble = error
+        for name in {step or "", epoch or ""} & set(table.columns):
+            del table.columns[name]
+        return cls(table, steps, epochs, {k: name for k, name in used.items() if name}, trouble)
+
+    def column(self, name: str) -> Column:
+        """Its rows that stand, in order. Of several at one step, the last."""
+        rows, values = self.table.columns[name]
+        by_step = not np.isnan(self.steps[rows]).all()
+        clock = self.steps if by_step else self.epochs
+        placed = ~np.isnan(clock[rows])
+        rows, values = rows[placed], values[placed]
+        self._check_restarts(rows)
+        keep = ~_replaced(clock, rows)[rows]
+        if by_step or name != self.used.get("loss"):
+            keep &= np.diff(clock[rows], append=np.inf) != 0
+        return Column(rows[keep], values[keep])
+
+    def _check_restarts(self, rows: np.ndarray) -> None:
+        steps, epochs = self.steps[rows], self.epochs[rows]
+        back = np.flatnonzero(np.diff(steps) < 0) + 1
+        afresh = np.isnan(epochs).all() and (steps[back] <= steps[:1]).sum() > 1
+        if afresh or (epochs[back] > epochs[back - 1]).any():
+            raise MetricsError(
+                f"{self.table.source} has steps that start again, as in each epoch or for each of "
+                f"several runs: {steps[back[0]]:g} follows {steps[back[0] - 1]:g}.",
+                "name a column that counts all steps with --step-column, pass --step-column none "
+                "to go by epochs, or give --metrics the files of one run.",
+            )
+
+
+def _replaced(clock: Floats, rows: np.ndarray) -> np.ndarray:
+    """The rows of the whole table that a later going back in `rows` replaces."""
+    rows = rows[~np.isnan(clock[rows])]
+    back = rows[1:][np.diff(clock[rows]) < 0]
+    limits = np.full(len(clock) + 1, np.inf)
+    limits[back] = clock[back]
+    replaced: np.ndarray = clock >= np.minimum.accumulate(limits[::-1])[::-1][1:]
+    return replaced
+
+
+def _start(sheet: Sheet) -> float:
+    """Where a part begins, if that is far into the run: the files may be named in any order."""
+    steps = sheet.epochs if "step" not in sheet.used else sheet.steps
+    steps = np.unique(steps[~np.isnan(steps)][:1000])
+    return float(steps[0]) if len(steps) > 1 and steps[0] > 2 * np.diff(steps).max() else 0.0
+
+
+def _joined(parts: list[Sheet]) -> Sheet:
+    last = parts[-1].table
+    table = Table(
+        ", ".join(part.table.source for part in parts), 0, {}, {}, {}, last.planned, last.finished
+    )
+    used: dict[str, str] = {}
+    for part in parts:
+        used = part.used | used
+        same = {name: used[meaning] for meaning, name in part.used.items()}
+        for name, (rows, values) in part.table.columns.items():
+            table.add(same.get(name, name), Column(rows + table.size, values))
+        table.size += part.table.size
+        table.unreadable |= part.table.unreadable
+    steps, epochs = (
+        np.concatenate([getattr(p, key) for p in parts]) for key in ("steps", "epochs")
+    )
+    return Sheet(table, steps, epochs, used, next((p.trouble for p in parts if p.trouble), None))

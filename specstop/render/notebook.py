@@ -1,0 +1,117 @@
+"""Results as a DataFrame, a figure and a short HTML table."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from html import escape
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from specstop.analysis.backtest import BacktestResult
+from specstop.analysis.compare import CompareResult
+from specstop.analysis.matrices import Listed
+from specstop.analysis.results import FitResult, ScanResult
+from specstop.analysis.survey import SurveyResult
+from specstop.errors import OptionError, import_extra
+from specstop.render import spreadsheet, terminal, wording
+from specstop.render.text import NONE, safe
+from specstop.spectral.calibration import Calibration
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+SHOWN_ROWS = 12
+TABLES: dict[type, Callable[[Any], Iterable[spreadsheet.Row]]] = {
+    BacktestResult: spreadsheet.backtest,
+    Calibration: spreadsheet.calibration,
+    CompareResult: spreadsheet.compare,
+    SurveyResult: spreadsheet.survey,
+}
+
+
+def _rows(result: Any) -> Iterable[spreadsheet.Row]:
+    if not isinstance(result, list):
+        return TABLES[type(result)](result) if type(result) in TABLES else _rows([result])
+    listed = bool(result) and isinstance(result[0], Listed)
+    return spreadsheet.matrices(result) if listed else spreadsheet.checkpoints(result)
+
+
+def to_pandas(result: object) -> Any:
+    return import_extra("pandas", "pandas", "to_pandas").DataFrame(list(_rows(result)))
+
+
+def drawing(result: Any) -> "Callable[[], Figure]":
+    from specstop.render.figures import backtest, calibration, compare, fit, layers, scan, survey
+
+    match result:
+        case ScanResult():
+            return partial(scan.scan_figure, result)
+        case FitResult():
+            return partial(fit.fit_figure, result)
+        case BacktestResult():
+            return partial(backtest.backtest_figure, result.runs)
+        case Calibration():
+            return partial(calibration.calibration_figure, result)
+        case CompareResult():
+            return partial(compare.compare_figure, result.runs)
+        case SurveyResult():
+            default = result.default.name if result.default else None
+            return partial(survey.survey_figure, [entry.scan for entry in result.matrices], default)
+        case [FitResult() as only]:
+            return drawing(only)
+        case [ScanResult(), *_]:
+            return partial(survey.survey_figure, result)
+        case [FitResult(), *_]:
+            return partial(layers.layers_figure, result)
+    raise OptionError("a list of matrices has no figure.", "plot fit(path, all=True).")
+
+
+def plot(result: object) -> "Figure":
+    from specstop.render.figures import style
+
+    figure = style.styled(drawing(result))
+    # A notebook draws a Figure by itself only once pyplot has been used.
+    figure._repr_png_ = partial(style.render, lambda: figure, "png")  # type: ignore[attr-defined]
+    return figure
+
+
+def to_html(result: object) -> str:
+    caption, (header, rows) = _summary(result)
+    lines = [f"<caption>{escape(safe(caption))}</caption>", _line("th", header)]
+    lines += [_line("td", row) for row in islice(rows, SHOWN_ROWS)]
+    if len(rows) > SHOWN_ROWS:
+        lines.append(_line("td", [f"and {len(rows) - SHOWN_ROWS} more: see to_pandas()"]))
+    return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(lines)}</table>'
+
+
+def _summary(result: Any) -> tuple[str, tuple[Sequence[str], Sequence[Sequence[object]]]]:
+    match result:
+        case ScanResult():
+            return f"{wording.headline(result)}. {result.verdict.reason}", wording.phase_table(
+                result
+            )
+        case BacktestResult():
+            return "Each rule and baseline, live", terminal.summary_table(
+                [s for s in result.summary if s.mode == "live"]
+            )
+        case CompareResult():
+            return "Runs side by side", wording.comparison_table(result.runs)
+        case SurveyResult():
+            return result.run, wording.ranking_table(result)
+        case [FitResult() as first, *_]:
+            return first.run, wording.layer_table(result)
+    rows = list(_rows(result))
+    fitted = isinstance(result, FitResult)
+    header = (
+        ["position", "alpha", "alpha_se", "x_min", "n_tail", "heavy_tailed"]
+        if fitted
+        else [*rows[0]]
+    )
+    return result.matrix.name if fitted else "", (
+        header,
+        [[row[name] for name in header] for row in rows],
+    )
+
+
+def _line(tag: str, cells: Sequence[object]) -> str:
+    texts = (NONE if c is None else f"{c:.4g}" if isinstance(c, float) else safe(c) for c in cells)
+    return "<tr>" + "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts) + "</tr>"

@@ -1,0 +1,57 @@
+"""What the rules must beat. They may know what no rule does: the run's end, and its validation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from specstop.spectral.spectrum import Floats
+
+Choice = tuple[int, int | None]  # the index to keep, and that at which the job ends if it does
+
+
+@dataclass(frozen=True)
+class Course:
+    """A whole run in hindsight: the points at which it could have been ended, and their regret."""
+
+    positions: list[int | None]
+    times: Floats
+    regrets: Floats  # NaN where the metric has no value
+    passes: Floats  # NaN where unknown
+
+
+Baseline = Callable[[Course, int], Choice | None]
+
+
+def fraction(share: float) -> Baseline:
+    def choose(run: Course, patience: int) -> Choice:
+        index = int(np.abs(run.times - share * run.times[-1]).argmin())
+        return index, index
+
+    return choose
+
+
+def three_passes(run: Course, patience: int) -> Choice | None:
+    if np.isnan(run.passes).all():
+        return None
+    index = int(np.nanargmin(np.abs(run.passes - 3)))
+    return index, index
+
+
+def validation_patience(run: Course, patience: int) -> Choice:
+    regrets, best = np.nan_to_num(run.regrets, nan=np.inf), int(np.isnan(run.regrets).argmin())
+    for index in range(best, len(regrets)):
+        if regrets[index] < regrets[best]:
+            best = index
+        if index - best >= patience:
+            return best, index
+    return best, None
+
+
+BASELINES: dict[str, Baseline] = {
+    "last": fraction(1),
+    "half": fraction(1 / 2),
+    "two-thirds": fraction(2 / 3),
+    "patience": validation_patience,
+    "three passes": three_passes,
+}

@@ -1,0 +1,61 @@
+"""What a rule answers."""
+
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from typing import Any
+
+
+class Status(StrEnum):
+    STOP = "stop"
+    CONTINUE = "continue"
+    INCONCLUSIVE = "inconclusive"
+
+
+@dataclass(frozen=True)
+class Figure:
+    """The number that decides a rule, beside its limit."""
+
+    name: str
+    value: float
+    limit: float
+
+    def __str__(self) -> str:
+        """A factor or a percentage, with the digits that it takes to tell the two apart."""
+        for digits in range(1, 8):
+            form = f".{digits}{'f' if self.name.endswith('_rise') else '%'}"
+            if f"{self.value:{form}}" != f"{self.limit:{form}}":
+                return f"{self.value:{form}} (limit {self.limit:{form}})"
+        return f"{self.value:.3g} (at its limit)"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`position` is the checkpoint to keep; under `continue`, the best so far."""
+
+    status: Status
+    position: int | None
+    path: str | None
+    known_at: int | None
+    reason_code: str
+    reason: str
+    window: tuple[int | None, int | None] | None = None  # among which `position` was chosen
+    cautions: tuple[str, ...] = ()
+    figure: Figure | None = None
+
+    @property
+    def should_stop(self) -> bool:
+        return self.status is Status.STOP
+
+    def as_plain(self) -> dict[str, Any]:
+        """Only values that JSON and torch's restricted loader take."""
+        return asdict(self) | {"status": str(self.status)}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Verdict":
+        typed: dict[str, Any] = {
+            "status": Status(plain["status"]),
+            "window": plain["window"] and tuple(plain["window"]),
+            "cautions": tuple(plain["cautions"]),
+            "figure": plain["figure"] and Figure(**plain["figure"]),
+        }
+        return cls(**plain | typed)

@@ -1,0 +1,1 @@
+"""Finding a run, ordering its checkpoints, and storage."""

@@ -1,0 +1,216 @@
+"""A checkpoint's epoch and step, and from those the order and unit of a run."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from itertools import pairwise
+
+SUFFIX = re.compile(
+    r"([-_]\d+-of-\d+)?\.(safetensors|pth\.tar|pt\.tar|pth|pt|bin|ckpt|npz|tar)(\.index\.json)?$",
+    re.I,
+)
+_EPOCH, _STEP = "epochs?|ep|e", "(?:global_?)?steps?|iterations?|iters?|it|updates?|ba"
+# Figures in a name that are not its position: a decimal, a labelled value, a date, a version.
+_NOISE = re.compile(
+    r"\d{4}-\d\d-\d\d(?:[T_ -]\d\d[-:_]?\d\d(?:[-:_]?\d\d)?)?|20\d{6}[T_-]\d{4,6}"
+    r"|\d+e-\d+|\d+\.\d+(?:e-?\d+)?"
+    r"|(?:loss|acc|accuracy|bleu|ppl|score|lr|seed|rank|fold|(?<![a-z])(?:v|fp|bf|bs))[-_=]?\d+",
+    re.IGNORECASE,
+)
+_COPY = re.compile(r"(-v\d+(?<=\d-v\d)|[-_ ]+(copy|bak|backup)( \d+)?| ?\(\d+\))$", re.IGNORECASE)
+_GROUPED = re.compile(
+    r"(?<![\d.,])[1-9]\d{0,2}([,'\s]\d{3})+(?!\d)|(?<=(?i:step)[-_=])[1-9]\d{0,2}(\.\d{3})+(?![\dkKmM])"
+)
+_SCALED = re.compile(
+    r"(?<![\d.,])(\d{1,9}(?:[.,]\d+)?)(?:(?P<letter>[kmb])(?![a-z\d])|e\+?(?P<power>0?\d)(?![a-z\d]))",
+    re.IGNORECASE,
+)
+_POWERS = {"k": 3, "m": 6, "b": 9}
+_UNCLEAR = re.compile(
+    rf"(?<![a-z\d])(?:{_STEP})[-_= ]?\d+(?:[.,]\d+(?![\d.])|[km]\d"
+    r"|(?:[^\W\d_]|kk|mi[lo]|thousand|million)(?![^\W_]))"
+    rf"|(?<![a-z\d])epochs?[-_= ]?\d+,\d",
+    re.IGNORECASE,
+)
+EPOCH_KEYS = (
+    "trainer_state.epoch",
+    "epoch",
+    "current_epoch",
+    "epoch_num",
+    "train_state.epoch",
+    "meta.epoch",
+)
+STEP_KEYS = (
+    "trainer_state.global_step",
+    *("global_step", "global_steps", "step", "iter_num", "iteration", "iter", "num_updates"),
+    *("optimizer_history.num_updates", "train_state.step", "meta.iter"),
+)
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """What is known of when a checkpoint was saved. `number` is one in its name with no label."""
+
+    epoch: float | None = None
+    step: int | None = None
+    number: int | None = None
+    from_zero: bool = False  # the epoch is the index of the one just run, as in Lightning
+    by_step: bool = False  # the name counts steps, whatever epoch the loop was in
+
+    def __bool__(self) -> bool:
+        return (self.epoch, self.step, self.number) != (None, None, None)
+
+    @property
+    def key(self) -> tuple[float, float, float]:
+        """For sorting. The epoch comes first, since some loops count each one's steps afresh."""
+        return self.epoch or 0, self.step or 0, self.number or 0
+
+    def is_before(self, other: "Stamp") -> bool:
+        pairs = (self.epoch, other.epoch), (self.step, other.step), (self.number, other.number)
+        return next((a < b for a, b in pairs if a is not None and b is not None and a != b), False)
+
+
+@dataclass(frozen=True)
+class Place:
+    position: int | None
+    time: float  # completed epochs or steps
+    epoch: float | None
+    step: int | None
+
+
+def stem(name: str) -> str:
+    return SUFFIX.sub("", name)
+
+
+def _whole(value: float | None) -> float | None:
+    return int(value) if value is not None and value == int(value) else value
+
+
+def spelled_out(name: str) -> str:
+    """A name without its suffix or the mark of a copy, and with 10k or 1,000 in plain digits."""
+
+    def scaled(found: re.Match[str]) -> str:
+        power = int(found["power"]) if found["power"] else _POWERS[found["letter"].lower()]
+        value = Decimal(found[1].replace(",", ".")).scaleb(power)
+        return str(int(value)) if value % 1 == 0 else found[0]
+
+    text = _COPY.sub("", stem(name))
+    text = _GROUPED.sub(lambda found: re.sub(r"\D", "", found[0]), text)
+    return _SCALED.sub(scaled, text)
+
+
+def is_unclear(name: str) -> bool:
+    """Whether more follows a labelled number that may belong to it."""
+    return bool(_UNCLEAR.search(spelled_out(name)))
+
+
+def _labelled(label: str, text: str) -> float | None:
+    text = re.sub(r"(?<=[a-z])(?=epoch|step|Epoch|Step|Iter)|(?<=\d)(?=epoch|step)", "_", text)
+    text = re.sub(r"\d(\.\d+)?e-\d+", "", text)  # a rate such as 3e-4
+    after = re.findall(
+        rf"(?<![a-zA-Z\d])(?i:{label})[-_= ]?(\d{{1,15}}(?:\.\d{{1,3}}(?![\d.]))?)", text
+    )
+    if after:  # settings such as epochs100 come before the position
+        return _whole(float(after[-1]))
+    words = "|".join(word for word in label.split("|") if len(word) > 2)
+    found = re.search(rf"(?<![\d.])(\d{{1,15}})[-_]*(?i:{words})(?![a-zA-Z\d])", text)
+    return int(found[1]) if found else None
+
+
+def bare_numbers(name: str) -> list[int]:
+    return [int(digits) for digits in re.findall(r"\d{1,15}", _NOISE.sub("", spelled_out(name)))]
+
+
+def from_name(name: str, is_dir: bool = False) -> Stamp:
+    """The position that a name states, or the last bare number in it."""
+    text = spelled_out(name)
+    epoch, step = _labelled(_EPOCH, text), _labelled(_STEP, text)
+    if epoch is not None or step is not None:
+        return Stamp(
+            epoch,
+            None if step is None else int(step),
+            from_zero="epoch=" in text and name.endswith(".ckpt"),
+        )
+    if found := re.fullmatch(r"checkpoint_(\d+)_(\d+)\.pt", name):  # fairseq, within an epoch
+        return Stamp(int(found[1]), int(found[2]))
+    if found := re.fullmatch(r"checkpoint(\d+)\.pt|checkpoint-(\d+)\.pth\.tar", name):
+        return Stamp(int(found[1] or found[2]), from_zero=not found[1])  # fairseq; timm
+    if is_dir and (found := re.fullmatch(r"checkpoint-(\d{1,15})", text)):  # Hugging Face
+        return Stamp(step=int(found[1]))
+    numbers = bare_numbers(name)
+    return Stamp(number=numbers[-1] if numbers else None)
+
+
+def from_regex(pattern: str, path: str) -> Stamp:
+    if not (found := re.search(pattern, path)):
+        return Stamp()
+    groups = {name: text for name, text in found.groupdict().items() if name in ("epoch", "step")}
+    texts = groups or {"number": found[1]}
+    whole = {name: int(text) for name, text in texts.items() if text and text.isdecimal()}
+    return Stamp(whole.get("epoch"), whole.get("step"), whole.get("number"))
+
+
+def completed(stamp: Stamp, numbers: Mapping[str, float]) -> Stamp:
+    """A name's stamp with what the checkpoint or its trainer_state.json adds. The name wins."""
+    epoch = _whole(next((numbers[key] for key in EPOCH_KEYS if key in numbers), None))
+    step = next((int(numbers[key]) for key in STEP_KEYS if key in numbers), None)
+    if (number := stamp.number) is not None:
+        # Names are often one ahead of what the loop stored.
+        if step is not None and abs(step - number) <= 1 and epoch != number:
+            stamp = Stamp(step=number)
+        elif epoch is not None and abs(epoch - number) <= 1:
+            stamp = Stamp(epoch=number)
+    lightning = "pytorch-lightning_version" in numbers and stamp.epoch in (None, epoch)
+    return Stamp(
+        epoch if stamp.epoch is None else stamp.epoch,
+        step if stamp.step is None else stamp.step,
+        stamp.number,
+        stamp.from_zero or lightning,
+        by_step=stamp.epoch is None and stamp.step is not None and EPOCH_KEYS[0] not in numbers,
+    )
+
+
+def arrange(stamps: Sequence[Stamp]) -> tuple[str, list[Place], bool]:
+    """The run's unit, each checkpoint's place, and whether the unit is only a guess.
+
+    The unit is the first of epoch, step and bare number that tells the most checkpoints apart.
+    """
+    columns: dict[str, list[float | None]] = {
+        "epoch": [s.epoch if s.epoch is not None and s.epoch % 1 == 0 else None for s in stamps],
+        "step": [s.step for s in stamps],
+        "number": [s.number for s in stamps],
+    }
+    if stamps and all(stamp.by_step or stamp.epoch is None for stamp in stamps):
+        columns["epoch"] = []
+    kind = max(columns, key=lambda name: len(set(columns[name]) - {None}))
+    positions = [None if v is None else int(v) for v in columns[kind] or [None] * len(stamps)]
+    if kind == "step":
+        positions = _counted_on(stamps) or positions
+    known = sorted({position for position in positions if position is not None})
+    unit = kind
+    if kind == "number":
+        unit = "epoch" if any(b - a == 1 for a, b in pairwise(known)) else "step"
+    from_zero = unit == "epoch" and (known[:1] == [0] or any(s.from_zero for s in stamps))
+    places = [
+        Place(
+            position,
+            (position or 0) + from_zero,
+            position if unit == "epoch" else stamp.epoch,
+            position if unit == "step" else stamp.step,
+        )
+        for stamp, position in zip(stamps, positions, strict=True)
+    ]
+    return unit, places, kind == "number"
+
+
+def _counted_on(stamps: Sequence[Stamp]) -> list[int | None]:
+    """Steps that start again in each epoch as one count, or nothing if they never do."""
+    pairs = sorted((s.epoch, s.step) for s in stamps if s.epoch is not None and s.step is not None)
+    if not any(a[0] < b[0] and a[1] > b[1] and b[0] % 1 == 0 for a, b in pairwise(pairs)):
+        return []
+    first, length = min(1, pairs[0][0]), max(step for _, step in pairs)
+    return [
+        None if s.epoch is None or s.step is None else int(s.epoch - first) * length + s.step
+        for s in stamps
+    ]

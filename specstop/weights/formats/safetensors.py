@@ -1,0 +1,88 @@
+"""The safetensors format: eight bytes of length, a JSON header, then the data.
+
+The `safetensors` package reads local files. It cannot fetch a byte range of a remote one.
+"""
+
+import json
+import math
+from functools import lru_cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+from safetensors import safe_open
+
+from specstop.runs.limits import check_index_size
+from specstop.spectral.spectrum import Floats, Shape
+from specstop.weights.formats.tensor import Strided, Tensor, Window, sizes
+
+DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+KINDS = {"F": "float", "I": "int", "U": "uint"}
+CACHED_HEADER_BYTES = 2**20
+
+Header = dict[str, tuple[Shape, str, int, int]]
+
+
+def read_safetensors(file: Window) -> dict[str, Tensor]:
+    return _local(file.local_path) if file.local_path else _by_ranges(file)
+
+
+def _local(path: str) -> dict[str, Tensor]:
+    # A mapped file would crash this process if the trainer cut it short.
+    file: Any = safe_open(path, "numpy", backend="pread")
+
+    @lru_cache(maxsize=1)  # a fused tensor is asked for block by block
+    def whole(key: str, dtype: str) -> Any:
+        if dtype == "bfloat16":
+            import_module("ml_dtypes")  # which teaches NumPy the type
+        return file.get_tensor(key)
+
+    def tensor(key: str) -> Tensor:
+        listed = file.get_slice(key)
+        dtype = _dtype(listed.get_dtype())
+
+        def read(rows: range, columns: range) -> Floats:
+            block = whole(key, dtype)[rows.start : rows.stop, columns.start : columns.stop]
+            with np.errstate(invalid="ignore"):  # a signalling NaN is reported later, as any other
+                return np.array(block, dtype=np.float64)
+
+        return Tensor(tuple(listed.get_shape()), dtype, read)
+
+    return {key: tensor(key) for key in file.offset_keys()}
+
+
+def _dtype(code: str) -> str:
+    return DTYPES.get(code) or KINDS.get(code[0], code[0].lower()) + code[1:].lower()
+
+
+def _by_ranges(file: Window) -> dict[str, Tensor]:
+    length = int.from_bytes(file.read_at(0, 8), "little")
+    check_index_size(length, "a header")
+    parse = _header if length <= CACHED_HEADER_BYTES else _header.__wrapped__
+    header = parse(file.read_at(8, length))
+    data = file.part(8 + length, max((end for *_, end in header.values()), default=0))
+
+    def tensor(shape: Shape, dtype: str, start: int, end: int) -> Tensor:
+        def read(rows: range, columns: range) -> Floats:
+            return Strided(data.part(start, end - start), dtype, (shape[1], 1)).read(rows, columns)
+
+        return Tensor(shape, dtype, read)
+
+    return {key: tensor(*entry) for key, entry in header.items()}
+
+
+@lru_cache(maxsize=2)  # the checkpoints of one run have the same header
+def _header(text: bytes) -> Header:
+    header: Header = {}
+    for key, entry in json.loads(text).items():
+        if key == "__metadata__":
+            continue
+        code, shape, (start, end) = (
+            entry["dtype"],
+            sizes(entry["shape"]),
+            sizes(entry["data_offsets"]),
+        )
+        if code in DTYPES and end - start != math.prod(shape) * int(code[-2:]) // 8:
+            raise ValueError(f"the size of {key!r} does not fit its shape")
+        header[key] = shape, _dtype(code), start, end
+    return header

@@ -1,0 +1,193 @@
+"""What every reader gives: tensors that are listed now and read when asked for."""
+
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from specstop.errors import CheckpointError, SpecstopError
+from specstop.runs.limits import check_index_size
+from specstop.runs.storage import URL, Location, cause
+from specstop.spectral.spectrum import Floats, Shape
+
+# The NumPy code that holds each float type's bits.
+FLOATS = {"float64": "f8", "float32": "f4", "float16": "f2", "bfloat16": "u2"}
+CHUNK_BYTES = 8 * 2**20
+OPEN_FILES = 4
+SAVE_AGAIN = "if it is still being written or copied, wait; otherwise save it again."
+
+
+class Tensor(NamedTuple):
+    """`read(rows, columns)` gives that block of a 2-D float tensor, in a new float64 array."""
+
+    shape: Shape
+    dtype: str
+    read: Callable[[range, range], Floats]
+
+    def read_all(self) -> Floats:
+        return self.read(range(self.shape[0]), range(self.shape[1]))
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A checkpoint's model tensors by key, and the plain numbers saved beside them."""
+
+    tensors: dict[str, Tensor]
+    numbers: dict[str, float] = field(default_factory=dict)
+
+
+class Files:
+    """The open files of one checkpoint. A model in hundreds of shards keeps only a few open."""
+
+    def __init__(self) -> None:
+        self._open: OrderedDict[Location, IO[bytes]] = OrderedDict()
+
+    def window(self, location: Location) -> "Window":
+        def read(at: int, size: int) -> bytes:
+            file = self._file(location)
+            file.seek(at)
+            return file.read(size)
+
+        window = Window(read, 0, self._file(location).seek(0, os.SEEK_END))
+        window.local_path = None if URL.match(location.path) else location.path
+        return window
+
+    def _file(self, location: Location) -> IO[bytes]:
+        if location not in self._open:
+            self._open[location] = location.open()
+            if len(self._open) > OPEN_FILES:
+                self._open.popitem(last=False)[1].close()
+        return self._open[location]
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1].close()
+
+
+class Window:
+    """A seekable stretch of a file that refuses to read past its end or past the size limit."""
+
+    local_path: str | None = None  # where it is a whole file on this machine
+
+    def __init__(self, read: Callable[[int, int], bytes], start: int, size: int) -> None:
+        self._read, self._start, self.size, self._at = read, start, size, 0
+
+    def part(self, start: int, size: int) -> "Window":
+        self.require(start, size)
+        return Window(self._read, self._start + start, size)
+
+    def require(self, start: int, size: int) -> None:
+        if start < 0 or size < 0 or start + size > self.size:
+            raise CheckpointError(
+                f"is truncated: its index points to byte {start + size:,} of {self.size:,}.",
+                SAVE_AGAIN,
+            )
+
+    def read_at(self, start: int, size: int) -> bytes:
+        check_index_size(size, "a record")
+        self.require(start, size)
+        data = self._read(self._start + start, size)
+        if len(data) != size:
+            raise CheckpointError("is truncated: it ended while it was being read.", SAVE_AGAIN)
+        return data
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(0, self.size - self._at)
+        data = self.read_at(self._at, left if size < 0 else min(size, left))
+        self._at += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        at = offset + (0, self._at, self.size)[whence]
+        if at < 0:
+            raise OSError("an offset lies before the start of the file")
+        self._at = at
+        return at
+
+    def tell(self) -> int:
+        return self._at
+
+    def seekable(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Strided:
+    """A 2-D tensor within stored bytes. The offset and strides count elements."""
+
+    data: Window
+    dtype: str
+    strides: tuple[int, ...]
+    offset: int = 0
+    byte_order: str = "<"
+
+    def read(self, rows: range, columns: range) -> Floats:
+        code = np.dtype(self.byte_order + FLOATS[self.dtype])
+        item = code.itemsize
+        first = self.offset + rows.start * self.strides[0] + columns.start * self.strides[1]
+        # Go along the longer stride, whichever axis that is.
+        flipped = self.strides[0] < self.strides[1]
+        (lines, outer), (length, inner) = list(
+            zip((len(rows), len(columns)), self.strides, strict=True)
+        )[:: -1 if flipped else 1]
+        span = (length - 1) * inner + 1
+        self.data.require(first * item, ((lines - 1) * outer + span) * item)
+        if lines * length * item > self.data.size:
+            raise CheckpointError("claims a tensor larger than the bytes it stores.", SAVE_AGAIN)
+        # Fetch many lines at once, unless most of what lies between them belongs to others.
+        step = 1 if outer > 4 * span else max(1, CHUNK_BYTES // (max(outer, span) * item))
+        out = np.empty((len(rows), len(columns)))
+        target = out.T if flipped else out
+        for line in range(0, lines, step):
+            count = min(step, lines - line)
+            raw = self.data.read_at(
+                (first + line * outer) * item, ((count - 1) * outer + span) * item
+            )
+            block: Any = np.ndarray(
+                (count, length), code, raw, strides=(outer * item, inner * item)
+            )
+            if self.dtype == "bfloat16":  # the upper half of a float32
+                block = (block.astype(np.uint32) << 16).view(np.float32)
+            with np.errstate(invalid="ignore"):  # a signalling NaN is reported later, as any other
+                target[line : line + count] = block
+        return out
+
+
+def unreadable(shape: Shape, dtype: str) -> Tensor:
+    """A tensor whose `dtype` says why it holds no plain floats."""
+
+    def refuse(rows: range, columns: range) -> Floats:
+        raise CheckpointError(f"stores a tensor as {dtype}.", "save it as plain floats.")
+
+    return Tensor(shape, dtype, refuse)
+
+
+def sizes(values: Any) -> Shape:
+    """A shape, strides or offsets from a file."""
+    if not isinstance(values, list | tuple) or len(values) > 64:
+        raise ValueError("a shape is not a short list")
+    for value in values:
+        if type(value) is not int or not 0 <= value < 2**63:
+            raise ValueError("a size is not a whole number")
+    return tuple(values)
+
+
+@contextmanager
+def parsing(kind: str) -> Iterator[None]:
+    """Turn whatever damaged bytes provoke, in our code or a library's, into a named error."""
+    try:
+        yield
+    except SpecstopError:
+        raise
+    except OSError as error:
+        raise CheckpointError(
+            f"cannot be read: {cause(error)}.", "check that it is there, whole and readable."
+        ) from None
+    except Exception as error:
+        raise CheckpointError(
+            f"is truncated or damaged as {kind} ({cause(error)[:120]}).", SAVE_AGAIN
+        ) from error

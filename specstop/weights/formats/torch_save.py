@@ -1,0 +1,184 @@
+"""Files written by `torch.save`, in zip and legacy form, read without torch."""
+
+import io
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from specstop.errors import CheckpointError
+from specstop.runs.limits import INDEX_BYTES, LimitError
+from specstop.spectral.spectrum import Floats, Shape
+from specstop.weights.formats import nesting
+from specstop.weights.formats.archive import Archive
+from specstop.weights.formats.tensor import (
+    FLOATS,
+    Contents,
+    Strided,
+    Tensor,
+    Window,
+    sizes,
+    unreadable,
+)
+from specstop.weights.formats.unpickler import PERSISTENT, Global, Record, unpickle
+
+LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+STORAGES = {  # the element type and its size in bytes
+    "Double": ("float64", 8),
+    "Float": ("float32", 4),
+    "Half": ("float16", 2),
+    "BFloat16": ("bfloat16", 2),
+    "Long": ("int64", 8),
+    "Int": ("int32", 4),
+    "Short": ("int16", 2),
+    "Char": ("int8", 1),
+    "Byte": ("uint8", 1),
+    "Bool": ("bool", 1),
+    "ComplexFloat": ("complex64", 8),
+    "ComplexDouble": ("complex128", 16),
+    "QInt32": ("qint32", 4),
+}
+# Protocol 0 stores a persistent id as the text of its tuple.
+TEXT_ID = re.compile(r"\('storage', <class '[\w.]*\.(\w+)'>, '(\w+)', '[^']*', (\d+)")
+CACHED_PICKLE_BYTES = 2**20
+
+
+class Storage(NamedTuple):
+    key: str
+    dtype: str
+    n_bytes: int
+    offset: int  # of a view, in very old files
+
+
+class View(NamedTuple):
+    """A tensor as its pickle describes it. Without a storage, `dtype` says what it is instead."""
+
+    shape: Shape
+    dtype: str
+    storage: str | None = None
+    offset: int = 0
+    strides: Shape = ()
+
+
+Index = tuple[dict[str, View], dict[str, float]]
+
+
+def read_zip(archive: Archive, within: str | None) -> Contents:
+    pickled = next(name for name in archive.names if name.endswith("/data.pkl"))
+    folder = pickled.removesuffix("data.pkl")
+    if f"{folder}constants.pkl" in archive.names:
+        raise CheckpointError(
+            "is a TorchScript archive, which holds a program rather than a checkpoint.",
+            "save its weights: torch.save(torch.jit.load(path).state_dict(), new_path).",
+        )
+    data = archive.member(pickled).read()
+    parse = _cached_index if len(data) <= CACHED_PICKLE_BYTES else _cached_index.__wrapped__
+    marker = f"{folder}byteorder"
+    big = marker in archive.names and archive.member(marker).read(3) == b"big"
+    return _contents(
+        parse(data, within), lambda key: archive.member(f"{folder}data/{key}"), ">" if big else "<"
+    )
+
+
+@lru_cache(maxsize=2)  # plain state dicts of one run have the same pickle, byte for byte
+def _cached_index(data: bytes, within: str | None) -> Index:
+    return _index(unpickle(io.BytesIO(data))[0], within)
+
+
+def read_legacy(file: Window, within: str | None) -> Contents:
+    """Five pickles (magic, version, system, contents, storage keys), then each storage."""
+    size = min(file.size, 2**12)
+    while True:
+        stream = io.BytesIO(file.read_at(0, size))
+        try:
+            if unpickle(stream)[0] != LEGACY_MAGIC:
+                raise CheckpointError(
+                    "is a pickle that torch.save did not write.",
+                    "save the weights with torch.save or safetensors.",
+                )
+            _, _, (root, ids), (keys, _) = (unpickle(stream) for _ in range(4))
+            break
+        except CheckpointError:
+            raise
+        except Exception:
+            # Nothing states the pickles' length. Retry with more only if they ran off the end.
+            if stream.tell() < size or size == file.size:
+                raise
+            if size == INDEX_BYTES:
+                raise LimitError(f"holds a pickle past the limit of {size:,} bytes.") from None
+            size = min(2 * size, file.size, INDEX_BYTES)
+
+    storages = {storage.key: storage for pid in ids if (storage := _storage(pid))}
+    windows, at = {}, stream.tell()
+    for key in keys:
+        if type(key) is not str:
+            raise ValueError("a storage key is not text")
+        windows[key] = file.part(at + 8, storages[key].n_bytes)
+        at += 8 + storages[key].n_bytes
+    return _contents(_index(root, within), windows.__getitem__, "<")
+
+
+def _index(root: Any, within: str | None) -> Index:
+    return nesting.model_tensors(root, within, _view), nesting.numbers(root)
+
+
+def _contents(index: Index, storage: Callable[[str], Window], byte_order: str) -> Contents:
+    def tensor(view: View) -> Tensor:
+        if (key := view.storage) is None or view.dtype not in FLOATS:
+            return unreadable(view.shape, view.dtype)
+
+        def read(rows: range, columns: range) -> Floats:
+            stored = Strided(storage(key), view.dtype, view.strides, view.offset, byte_order)
+            return stored.read(rows, columns)
+
+        return Tensor(view.shape, view.dtype, read)
+
+    views, numbers = index
+    return Contents({key: tensor(view) for key, view in views.items()}, numbers)
+
+
+def _storage(pid: Any) -> Storage | None:
+    if type(pid) is str and (text := TEXT_ID.match(pid)):
+        pid = ("storage", Global("torch", text[1]), text[2], "cpu", int(text[3]))
+    if type(pid) is not tuple or len(pid) < 5 or pid[0] != "storage":
+        return None
+    _, kind, key, _, count, *view = pid
+    if type(kind) is not Global or type(key) is not str:
+        raise ValueError("a storage has no type or key")
+    name = kind.name.removesuffix("Storage")
+    dtype, item = STORAGES.get(name, (name.lower(), 1))
+    count, offset = sizes((count, view[0][1] if view and view[0] else 0))
+    return Storage(key, dtype, count * item, offset)
+
+
+def _view(value: Any) -> View | None:
+    """The tensor that a record would have rebuilt, if it is one."""
+    if type(value) is not Record:
+        return None
+    name, args = value.name, value.args
+    for _ in range(4):  # a parameter or a subclass wraps a plain tensor
+        if (
+            name.startswith("_rebuild_parameter")
+            or name == "_rebuild_device_tensor_from_cpu_tensor"
+        ):
+            name, args = args[0].name, args[0].args
+        elif name.startswith("_rebuild_from_type"):
+            if args[1].name in ("DTensor", "ShardedTensor"):
+                return View((), "shard")
+            name, args = args[0].name, args[2]
+    if name.startswith("_rebuild_tensor"):
+        storage = _storage(args[0].args[0]) if args[0].maker is PERSISTENT else None
+        offset, shape, strides = sizes(args[1:2])[0], sizes(args[2]), sizes(args[3])
+        if storage is None or len(shape) != len(strides):
+            raise ValueError("a tensor has no storage, or strides that do not fit its shape")
+        dtype = args[6].name if name == "_rebuild_tensor_v3" else storage.dtype
+        return View(shape, dtype, storage.key, offset + storage.offset, strides)
+    if name == "_rebuild_qtensor":
+        return View(sizes(args[2]), "quantised")
+    if name == "_rebuild_wrapper_subclass":
+        return View((), "shard" if args[0].name == "DTensor" else f"packed {args[0].name}")
+    if name == "ShardedTensor":
+        return View((), "shard")
+    if name in ("_rebuild_meta_tensor_no_storage", "_rebuild_sparse_tensor"):
+        return View((), name.split("_")[2])
+    return None

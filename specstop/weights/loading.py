@@ -1,0 +1,126 @@
+"""Open one checkpoint as a model, with its config, position and any LoRA base."""
+
+import glob
+import shlex
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from specstop.errors import CheckpointError, MatrixError, OptionError, SpecstopError
+from specstop.runs.candidates import Candidate
+from specstop.runs.discovery import find_run
+from specstop.runs.options import ReadOptions
+from specstop.runs.storage import URL, Location, PathLike, locate
+from specstop.weights import lora
+from specstop.weights.formats import nesting, read_checkpoint
+from specstop.weights.formats.tensor import SAVE_AGAIN, Files, parsing
+from specstop.weights.model import Model
+from specstop.weights.refusals import CONSOLIDATE
+
+
+def read_config(path: PathLike) -> dict[str, Any]:
+    """The file, or the folder's config.json, that --config names."""
+    location = locate(path)
+    try:
+        return (location if location.is_file() else location / "config.json").read_json()
+    except CheckpointError as error:
+        raise OptionError(f"--config {location} {error.message}", "give a config.json.") from None
+
+
+@contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Put the checkpoint's path in front of the errors that concern it."""
+    try:
+        yield
+    except (CheckpointError, MatrixError) as error:
+        raise said_of(subject, error) from None
+
+
+def said_of(subject: object, error: SpecstopError) -> SpecstopError:
+    return type(error)(f"{subject} {error.message}", error.hint)
+
+
+@contextmanager
+def open_model(candidate: Candidate, options: ReadOptions) -> Iterator[Model]:
+    with closing(Files()) as files:
+        yield _load(candidate, options, files)
+
+
+def _side_file(candidate: Candidate, name: str) -> dict[str, Any]:
+    return next((file.read_json() for file in candidate.side_files if file.name == name), {})
+
+
+def _load(candidate: Candidate, options: ReadOptions, files: Files) -> Model:
+    if candidate.weights is None:
+        raise CheckpointError("holds no model weights.", SAVE_AGAIN)
+    if candidate.rivals:
+        names = ", ".join((candidate.weights.name, *candidate.rivals))
+        inner = candidate.weights.path.rpartition(f"{candidate.name}/")[2]
+        around = glob.escape(candidate.path.removesuffix(candidate.name))
+        pattern = (
+            glob.escape(candidate.weights.name)
+            if candidate.path == "."
+            else f"{around}*/{glob.escape(inner)}"
+        )
+        raise MatrixError(
+            f"holds several weight files: {names}.",
+            f"pick one, as in --glob {shlex.quote(pattern)}.",
+        )
+    contents = read_checkpoint(candidate.weights, files, options.within)
+    if (ranks := max(candidate.ranks, contents.numbers.get("mp_world_size", 1))) > 1:
+        raise MatrixError(
+            f"holds one tensor-parallel shard of each matrix, out of {ranks:.0f}.", CONSOLIDATE
+        )
+    state = _side_file(candidate, "trainer_state.json")
+    own = {key: state.get(key) for key in ("epoch", "global_step")}
+    numbers = contents.numbers | nesting.numbers({"trainer_state": own})
+    given = read_config(options.config) if options.config else {}
+    adapter = given if "peft_type" in given else _side_file(candidate, "adapter_config.json")
+    config = given if given and given is not adapter else _side_file(candidate, "config.json")
+    model = Model(contents.tensors, config, options, numbers)
+    if lora.has_factors(model.tensors) or candidate.weights.name.startswith("adapter_model"):
+        with parsing("a LoRA adapter"):
+            return _merged(model, adapter, candidate.weights.parent, files)
+    return model
+
+
+def _merged(model: Model, adapter: dict[str, Any], folder: Location, files: Files) -> Model:
+    if not adapter:
+        raise MatrixError(
+            "holds LoRA factors, and no adapter_config.json gives their scale.",
+            f"pass that file as --config PATH, or {lora.MERGE_FIRST}",
+        )
+    lora.check_variant(adapter)
+    base = Model({}, {}, model.options)
+    holds_base = any(key.endswith(".base_layer.weight") for key in model.tensors)
+    if not holds_base:
+        location = _base_location(model.options, adapter, folder)
+        try:
+            candidates = find_run(location, ReadOptions()).candidates
+            if len(candidates) > 1:
+                raise MatrixError("holds several checkpoints.", "give --base one of them.")
+            base = _load(candidates[0], ReadOptions(), files)
+        except SpecstopError as error:
+            raise MatrixError(
+                f"is a LoRA adapter whose base, {location}, cannot be used: {error.message}",
+                error.hint,
+            ) from None
+    tensors = lora.merge(model.tensors, base.tensors, adapter)
+    return replace(model, tensors=tensors, config=model.config or base.config, notes=(lora.NOTE,))
+
+
+def _base_location(options: ReadOptions, adapter: dict[str, Any], folder: Location) -> Location:
+    if options.base:
+        return locate(options.base)
+    named = adapter.get("base_model_name_or_path")
+    # A file never sends us to the network. A relative path dates from the trainer's working
+    # folder, which is most likely this one or one around the run.
+    if isinstance(named, str) and named and not URL.match(named) and "\0" not in named:
+        for start in (Location("."), folder, folder.parent, folder.parent.parent):
+            if not URL.match(start.path) and (start / named / "config.json").is_file():
+                return locate((start / named).path)
+    raise MatrixError(
+        f"is a LoRA adapter, and its base model ({named or 'unnamed'}) is not a local folder.",
+        "pass --base DIR with the model that the adapter was trained on.",
+    )

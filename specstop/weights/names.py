@@ -1,0 +1,158 @@
+"""From tensor keys to matrix names such as en.0.s.a.v, by the parts of each key."""
+
+import re
+import tomllib
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+TABLE: dict[str, Any] = tomllib.loads(Path(__file__).with_name("layouts.toml").read_text("utf-8"))
+KEYS, STACKS = TABLE["keys"], TABLE["stacks"]
+NAME = re.compile(r"(en|de)\.\d+\.(s\.)?a\.[qkvo]", re.IGNORECASE)
+
+# For each module name: the projections that it holds, and whether other layers use the name too.
+_MODULES: dict[str, tuple[str, bool]] = {
+    **{name: (part, False) for part, names in TABLE["projections"].items() for name in names},
+    **{name: (part, True) for part, names in TABLE["common_projections"].items() for name in names},
+    **{name: (row["parts"], row.get("common", False)) for name, row in TABLE["fused"].items()},
+}
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A tensor that holds one or more of the projections of an attention module."""
+
+    key: str
+    module: str  # its name in layouts.toml
+    parts: str  # q, k, v, o, kv or qkv
+    prefix: str | None  # of its matrix names, such as "en.0.s.a"
+    output: str | None  # the key of the same attention's O
+
+
+class _Parsed(NamedTuple):
+    key: str
+    module: str
+    owner: tuple[str, ...]  # the path to the attention module
+
+
+def plain_key(key: str) -> str:
+    """A key without what wrappers such as DDP and torch.compile add."""
+    return ".".join(part for part in key.split(".") if part not in KEYS["wrappers"])
+
+
+def _parse(key: str) -> _Parsed | None:
+    parts = re.split(r"[./]", plain_key(key).lower())
+    while parts and parts[-1] in KEYS["weights"]:
+        parts.pop()
+    for length in (2, 1):
+        if (module := ".".join(parts[-length:])) in _MODULES:
+            owner = parts[:-length]
+            # BERT and ViT keep Q, K and V one level below the module that holds O.
+            if len(owner) > 1 and owner[-1] in ("self", "attention") and _attends(owner[-2:-1]):
+                owner.pop()
+            return _Parsed(key, module, tuple(owner))
+    return None
+
+
+def _attends(parts: list[str] | tuple[str, ...]) -> bool:
+    return any(re.search(KEYS["attention"], part) for part in parts)
+
+
+def _layer(owner: tuple[str, ...]) -> tuple[tuple[str, ...], int | None, tuple[str, ...]]:
+    """The path before the layer's number, the number, and the path after it."""
+    numbered = []
+    for i, part in enumerate(owner):
+        if (found := re.fullmatch(r"(\D*?)_?(\d{1,6})", part)) and not _attends([part]):
+            word = found[1] or (owner[i - 1] if i else "")
+            is_layer = bool(re.search(rf"(^|_)({KEYS['layer']})$", word))
+            if is_layer or not found[1]:
+                numbered.append((not is_layer, i, int(found[2]), (found[1],) if found[1] else ()))
+    if not numbered:
+        return owner[:-1], None, owner[-1:]
+    _, i, number, word_part = min(numbered)
+    return owner[:i] + word_part, number, owner[i + 1 :]
+
+
+def _named_stack(tower: tuple[str, ...]) -> str | None:
+    for part in tower:
+        said = [stack for stack in ("en", "de") if re.search(STACKS[stack], part)]
+        if len(said) == 1:
+            return said[0]
+    return None
+
+
+def _marked_stack(keys: tuple[str, ...]) -> str:
+    text = "\n".join(plain_key(key).lower() for key in keys)
+    return next((s for s, marker in STACKS["markers"] if re.search(marker, text, re.M)), "en")
+
+
+def configured_stack(config: dict[str, Any]) -> str | None:
+    """Whether the config says that the model's one stack is an encoder or a decoder."""
+    for stack, pattern in STACKS["architectures"].items():
+        if re.search(pattern, str(config.get("architectures"))):
+            return str(stack)
+    known: str | None = model_row(config).get("stack")
+    return "de" if config.get("is_decoder") is True else known
+
+
+def model_row(config: dict[str, Any]) -> dict[str, Any]:
+    row: dict[str, Any] = TABLE["models"].get(str(config.get("model_type")).lower(), {})
+    return row
+
+
+@lru_cache(maxsize=8)
+def projections(keys: tuple[str, ...], stack: str | None = None) -> dict[str, Projection]:
+    """The attention projections among a model's keys. `stack` is `configured_stack`."""
+    modules: dict[tuple[str, ...], list[_Parsed]] = defaultdict(list)
+    for parsed in filter(None, map(_parse, keys)):
+        modules[parsed.owner].append(parsed)
+    for owner, members in list(modules.items()):
+        held = [_MODULES[member.module] for member in members]
+        certain = any(not common for _, common in held)
+        if not (certain or _attends(owner[-1:]) or {"q", "k", "v"} <= {part for part, _ in held}):
+            del modules[owner]
+
+    places = {owner: _layer(owner) for owner in modules}
+    siblings: dict[tuple[Any, ...], int] = defaultdict(int)
+    for tower, number, _ in places.values():
+        siblings[tower, number] += 1
+
+    def is_cross(owner: tuple[str, ...]) -> bool:
+        tower, number, rest = places[owner]
+        beside = siblings[tower, number] > 1
+        return any(
+            re.search(KEYS["cross"], part)
+            or (beside and re.search(KEYS["cross_beside_self"], part))
+            for part in rest
+        )
+
+    # An attention outside the numbered layers, such as a pooling head, gets no name.
+    layered = any(number is not None for _, number, _ in places.values())
+    named = [owner for owner in modules if places[owner][1] is not None or not layered]
+    towers = {places[owner][0] for owner in named}
+    with_cross = {places[owner][0] for owner in named if is_cross(owner)}
+    stacks = {
+        tower: ("de" if stack == "de" and len(towers) == 1 else _named_stack(tower))
+        or ("de" if tower in with_cross else stack or _marked_stack(keys))
+        for tower in towers
+    }
+
+    found = {}
+    for owner, members in modules.items():
+        tower, number, _ = places[owner]
+        kind = "a" if is_cross(owner) else "s.a"
+        prefix = f"{stacks[tower]}.{number or 0}.{kind}" if owner in named else None
+        held_by = {_MODULES[member.module][0]: member.key for member in members}
+        for key, module, _ in members:
+            parts = _MODULES[module][0]
+            if parts == "qkv" and module == "c_attn" and "q" in held_by:
+                parts = "kv"  # GPT-2's cross-attention
+            found[key] = Projection(key, module, parts, prefix, held_by.get("o"))
+    return found
+
+
+def layer_of(key: str) -> int | None:
+    """The number of the layer that holds a tensor."""
+    return _layer(tuple(re.split(r"[./]", plain_key(key).lower())))[1]
