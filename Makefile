@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-browser lint evidence benchmark
+.PHONY: demo test test-browser lint evidence benchmark sweep
 
 demo: $(VENV)/.with-core
 	$(BIN)/specstop scan sample_checkpoints/
@@ -21,6 +21,9 @@ lint: $(VENV)/.with-lint
 
 evidence: $(VENV)/.with-core
 	$(BIN)/python -m experiments.evidence $(FLAGS)
+
+sweep: $(VENV)/.with-test
+	HF_HUB_OFFLINE=1 $(BIN)/python -m experiments.sweep
 
 benchmark: $(VENV)/.with-benchmark
 	$(BIN)/python -m benchmarks

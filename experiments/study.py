@@ -6,23 +6,46 @@ An interrupted study goes on with the runs that had not finished. Weights stay i
 """
 
 import argparse
-import shutil
+import json
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import chdir
 from functools import partial
 from pathlib import Path
+
+import numpy as np
+from ml_dtypes import bfloat16
+from safetensors.numpy import load_file
 
 import specstop
 from experiments.config import HERE, LOGS, SAMPLE, Config, configurations
 from experiments.train import DATA, train
+from specstop.history.history import History
+from specstop.history.snapshot import Snapshot
+from specstop.rules.replay import Replay
+from specstop.runs.positions import Stamp
+from specstop.settings import Settings
+from specstop.spectral.spectrum import eigenvalues
+from specstop.weights.selection import Target
 
 
 def complete(config: Config, work: Path, data: Path) -> str:
     run = work / config.name
-    metrics = run / "metrics.csv"
-    if not metrics.exists() or len(metrics.read_text().splitlines()) <= config.epochs:
+    if not (run / "trainer_state.json").exists():
         train(config, run, data)
-    specstop.scan(run, log=LOGS / f"{config.name}.jsonl", jobs=1)
-    shutil.copy(metrics, LOGS / f"{config.name}.csv")  # last, since it marks the run as done
+    with chdir(work):  # so that the log names no folder of this machine
+        result = specstop.scan(config.name, log=LOGS / f"{config.name}.jsonl", jobs=1)
+    key, rounded = result.matrix.key, History(Settings())
+    for row in result:
+        weight = load_file(run / row.path)[key].astype(bfloat16).astype(np.float64)
+        stamp = Stamp(row.position) if result.unit == "epoch" else Stamp(step=row.position)
+        rounded.append(Snapshot("", stamp, Target(key), eigenvalues=eigenvalues(weight)))
+    summary = {"window_in_bfloat16": Replay(rounded).catch_up().verdict("window").known_at}
+    entries = json.loads((run / "trainer_state.json").read_text())["log_history"]
+    evaluations = [entry for entry in entries if "eval_loss" in entry]
+    # Last, since it marks the run as done.
+    (LOGS / f"{config.name}.json").write_text(
+        json.dumps({"log_history": evaluations} | summary) + "\n"
+    )
     return config.name
 
 
@@ -34,9 +57,11 @@ def main() -> None:
     arguments = parser.parse_args()
     LOGS.mkdir(exist_ok=True)
     studied = (config for config in configurations().values() if config.name != SAMPLE)
-    missing = [config for config in studied if not (LOGS / f"{config.name}.csv").exists()]
+    missing = [config for config in studied if not (LOGS / f"{config.name}.json").exists()]
     with ProcessPoolExecutor(arguments.jobs) as pool:
-        for name in pool.map(partial(complete, work=arguments.work, data=arguments.data), missing):
+        for name in pool.map(
+            partial(complete, work=arguments.work.absolute(), data=arguments.data), missing
+        ):
             print(name, flush=True)
 
 

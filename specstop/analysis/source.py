@@ -4,6 +4,8 @@ from collections import defaultdict
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
+import numpy as np
+
 from specstop.analysis.logbook import Logbook, beside_log, beside_run, resumed, without_weights
 from specstop.analysis.options import Options
 from specstop.analysis.request import Request
@@ -34,6 +36,7 @@ class Source:
         self.logbook = Logbook(options.record)
         self.notes: list[str] = []
         self.default: Target | None = None
+        self._changing: str | None = None
         self.bare: History | None = None  # the run, while it has no weights
         self._signature = options.read.signature()
         self.is_log, own = is_log(self.location), options.work.log
@@ -102,6 +105,23 @@ class Source:
         """A checkpoint's path as the user would type it."""
         root = self.run.root if self.run else Location(".")
         return root if path == "." else root / path
+
+    def one_that_changes(self) -> str | None:
+        """A V that differs between the first checkpoint and the last."""
+        numbered = [c for c in (self.run.candidates if self.run else ()) if c.numbered]
+        numbered.sort(key=lambda candidate: candidate.stamp.key)
+        if numbered and not self._changing:
+            read = self.options.read
+            with (
+                suppress(SpecstopError),
+                open_model(numbered[0], read) as first,
+                open_model(numbered[-1], read) as last,
+            ):
+                for target in (t for t in first.targets if t.name and t.name.endswith("v")):
+                    if not np.array_equal(first.read(target), last.read(last.find(target))):
+                        self._changing = target.label
+                        break
+        return self._changing
 
     def _logged(self) -> list[Snapshot]:
         return [snapshot for snapshot in self.log.snapshots if snapshot.options == self._signature]

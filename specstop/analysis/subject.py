@@ -63,7 +63,7 @@ def outline(source: Source, history: History, notes: tuple[str, ...] = ()) -> Fi
     ]
     warnings += source.request.remarks(list(source.histories)) if source.request.patterns else []
     if not source.request.at:
-        warnings += _about_the_past(history)
+        warnings += _about_the_past(history, source)
     return FitResult(
         str(source.run.root if source.run else source.location),
         first.matrix,
@@ -71,7 +71,7 @@ def outline(source: Source, history: History, notes: tuple[str, ...] = ()) -> Fi
         history.settings,
         (),
         tuple(Skipped(s.path, s.error.message.rstrip(".")) for s in history.failed if s.error),
-        (*warnings, *notes),
+        (*warnings, *source.notes, *notes),
     )
 
 
@@ -95,7 +95,7 @@ def assumptions(matrix: MatrixInfo) -> list[str]:
     return [f"Assumed for {matrix.key}: {matrix.assumed}."] if matrix.assumed else []
 
 
-def _about_the_past(history: History) -> list[str]:
+def _about_the_past(history: History, source: Source) -> list[str]:
     points, warnings = history.points, []
     if len(points) < 2:
         return []
@@ -110,5 +110,15 @@ def _about_the_past(history: History) -> list[str]:
         how = f"has been frozen since {history.unit} {frozen.place.position}"
         if frozen is points[0]:
             how = "never changes: it is frozen, or these checkpoints are copies"
-        warnings.append(f"The matrix {how}. Pick a trained one with --matrix.")
+        other = (
+            source.one_that_changes()
+            if frozen is points[0] and not source.request.patterns
+            else None
+        )
+        advice = (
+            f"Pass --matrix {other}, which changes."
+            if other
+            else "Pick a trained one with --matrix."
+        )
+        warnings.append(f"The matrix {how}. {advice}")
     return warnings

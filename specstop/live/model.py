@@ -1,10 +1,17 @@
 """A live torch module as a `Model`, so that its matrices are named and sliced like a file's."""
 
-from functools import cache
+import re
+import sys
+from collections.abc import Callable
+from copy import deepcopy
+from functools import cache, partial
+from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 from specstop.errors import MatrixError
 from specstop.runs.options import ReadOptions
+from specstop.runs.storage import cause
 from specstop.spectral.spectrum import Floats, as_matrix
 from specstop.weights import lora
 from specstop.weights.formats import nesting
@@ -23,15 +30,53 @@ def live_model(module: Any, options: ReadOptions) -> Model:
             "is sharded into flat pieces by FSDP 1 or ZeRO-3, so no process holds a matrix.",
             "use FSDP 2 (fully_shard), or follow the saved checkpoints with `specstop watch`.",
         )
-    tensors = nesting.select({k: _tensor(p) for k, p in parameters.items()}, options.within)
-    config = read_config(options.config) if options.config else _attribute(module, "config")
-    if not lora.has_factors(tensors):
-        return Model(tensors, config, options)
-    adapters = _attribute(module, "peft_config")
-    if len(adapters) != 1:
-        raise MatrixError("has LoRA factors, but not one PEFT adapter.", lora.MERGE_FIRST)
-    (adapter,) = adapters.values()
-    return Model(lora.merge(tensors, {}, vars(adapter)), config, options, notes=(lora.NOTE,))
+    adapted = _adapted_layers(module)
+    tensors, trained = {}, set()
+    for key, parameter in parameters.items():
+        prefixes = (
+            accumulate(key.split("."), lambda path, part: f"{path}.{part}") if adapted else ()
+        )
+        if (owner := next(filter(adapted.__contains__, prefixes), None)) is None:
+            tensors[key] = _tensor(parameter, partial(_itself, parameter))
+            trained.update([key] * parameter.requires_grad)
+        elif re.fullmatch(
+            r"(base_layer\.)+(out_proj\.(base_layer\.)?)?\w+", inner := key[len(owner) + 1 :]
+        ):
+            tensors[key] = _tensor(parameter, partial(_merged, adapted[owner], inner))
+            trained.add(key)
+    chosen = nesting.select(tensors, options.within)
+    config = read_config(options.config) if options.config else _config(module)
+    trained = {key.removeprefix(f"{options.within}.") for key in trained}
+    return Model(chosen, config, options, notes=(lora.NOTE,) * bool(adapted), trained=trained)
+
+
+def _adapted_layers(module: Any) -> dict[str, Any]:
+    tuners = sys.modules.get("peft.tuners.tuners_utils")
+    layers = module.named_modules(remove_duplicate=False) if tuners else ()
+    return {
+        name: layer for name, layer in layers if tuners and isinstance(layer, tuners.BaseTunerLayer)
+    }
+
+
+def _itself(parameter: Any) -> Any:
+    return parameter
+
+
+def _merged(layer: Any, inner: str) -> Any:
+    """PEFT's own effective weight, from a copy of the one layer."""
+    try:
+        copy = deepcopy(layer).float()
+        wrapper = copy
+        while hasattr(wrapper, "base_layer"):
+            if not (wrapper.merged or wrapper.disable_adapters):
+                wrapper.merge()
+            wrapper = wrapper.base_layer
+        return attrgetter(inner)(copy)
+    except Exception as error:  # each adapter has errors of its own
+        raise MatrixError(
+            f"has an adapter that PEFT cannot merge ({cause(error)[:120]}).",
+            "pick a matrix that it does not adapt, or pass rule='loss'.",
+        ) from None
 
 
 def _is_flattened(key: str, parameter: Any) -> bool:
@@ -40,25 +85,25 @@ def _is_flattened(key: str, parameter: Any) -> bool:
     )
 
 
-def _attribute(module: Any, name: str) -> dict[str, Any]:
-    """A Transformers config or PEFT's adapters, from beneath any wrappers."""
+def _config(module: Any) -> dict[str, Any]:
+    """A Transformers config, from beneath any wrappers."""
     for inner in module.modules():
-        value = getattr(inner, name, None)
-        if isinstance(value, dict) and name == "peft_config":
-            return value
-        if value is not None and hasattr(value, "model_type"):
-            found = dict(value.to_dict())
-            # The config of a model that was never saved does not name its class yet.
-            found["architectures"] = found.get("architectures") or [type(inner).__name__]
-            return found
+        value = vars(inner).get("config")
+        if (
+            value is not None
+            and hasattr(value, "model_type")
+            and not type(inner).__module__.startswith("peft")
+        ):
+            # As it would be saved: the config of a model that never was does not name its class.
+            return dict(value.to_dict()) | {"architectures": [type(inner).__name__]}
     return {}
 
 
-def _tensor(parameter: Any) -> Tensor:
+def _tensor(parameter: Any, effective: Callable[[], Any]) -> Tensor:
     @cache
     def whole() -> Any:
         # Gathering a DTensor is collective: every rank reads, whichever of them decides.
-        detached = parameter.detach()
+        detached = effective().detach()
         return detached.full_tensor() if hasattr(detached, "full_tensor") else detached
 
     def read(rows: range, columns: range) -> Floats:

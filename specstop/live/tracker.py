@@ -26,7 +26,7 @@ from specstop.rules.verdict import Verdict
 from specstop.runs.positions import Stamp
 from specstop.spectral.spectrum import NOT_FINITE, Floats, eigenvalues, eigenvalues_on
 from specstop.weights.loading import about
-from specstop.weights.selection import Target
+from specstop.weights.selection import Target, choose
 
 # Marks the looks of a rule that reads no weights, on a model that has no attention matrix.
 STAND_IN = Target("none")
@@ -58,9 +58,12 @@ class Tracker:
         try:
             with about("the model"):
                 model = live_model(module, options.read)
-                self._target = model.choose(matrix)
+                self._target = choose(matrix, model.targets)
                 self.matrix = model.describe(self._target)
             self._notes, self.notes = model.notes, (*model.notes, *assumptions(self.matrix))
+            if model.notes:  # an adapter that cannot be merged must fail now, and not at a look
+                with about("the model"):
+                    model.read(self._target)
             if frozen := model.remark_if_frozen(self._target):
                 self.notes += (frozen,)
         except MatrixError:
@@ -148,11 +151,25 @@ class Tracker:
         self.history.rewind(position)
         self.history.take(record)
         self.history.append(snapshot)
+        if (
+            len(self.history.points) == 2
+            and self.history.frozen_since()
+            and self._target is not STAND_IN
+        ):
+            self._say_frozen()
         try:
             self._log.keep(record)
         except LogError as error:
             self._say_once(error.message)
         return self._decide()
+
+    def _say_frozen(self) -> None:
+        others = [
+            t for t in live_model(self._module, self._options.read).targets if t.name and t.trains
+        ]
+        others = [target for target in others if target.identity != self._target.identity]
+        advice = f"Try {others[-1].label}." if others else "No other attention matrix trains."
+        self._say_once(f"{self.matrix.name} has not changed since the first look. {advice}")
 
     def state(self, record: bool = True) -> dict[str, Any]:
         snapshots = sorted(self.history.snapshots(), key=lambda snapshot: snapshot.stamp.key)

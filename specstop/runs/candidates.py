@@ -35,6 +35,8 @@ MODEL_FILE = re.compile(r"(pytorch_|adapter_)?model(_fsdp|_optim_rng)?|.*model_s
 RANK = re.compile(r"(?:mp_rank_|tp_rank_|^consolidated\.|(?<=\d-model_))(\d+)")
 NUMBER = "+([0-9])"
 UNDERSCORED = re.compile(r"(?<![\d.])[1-9]\d{0,2}((?:_\d{3})+)(?!\d|\.\d)")
+RANK_FILE = re.compile(r"shard-\d+-(?=model-\d+-of-\d+\.safetensors$)")
+PIPELINE_LAYER = re.compile(r"layer_(\d+)(?:-model_0+)?-model_states\.pt")
 BEST = re.compile("best", re.IGNORECASE)
 EXPORT = re.compile(
     AVERAGED.pattern + r"|(?<![a-z])(?:avg|average|soup|export(?:ed)?)(?![a-z]|[-_]?(?:loss|acc))",
@@ -87,7 +89,7 @@ def weight_files(entries: list[Entry]) -> list[Entry]:
     plain = [entry for entry in readable if not NOT_WEIGHTS.search(entry.name)]
     groups: dict[str, list[Entry]] = defaultdict(list)
     for entry in plain or (entry for entry in readable if "model" in entry.name):
-        groups[stem(entry.name)].append(entry)
+        groups[stem(RANK_FILE.sub("", entry.name))].append(entry)
     return [
         min(group, key=lambda e: (bool(SHARD.search(e.name)), ".safetensors" not in e.name, e.name))
         for group in groups.values()
@@ -101,7 +103,7 @@ def is_labelled(name: str) -> bool:
 
 def is_model_file(entry: Entry) -> bool:
     """Whether a file stands for the folder that holds it, as model.safetensors does."""
-    name = stem(entry.name)
+    name = stem(RANK_FILE.sub("", entry.name))
     return bool(MODEL_FILE.fullmatch(name) or (RANK.search(name) and not is_labelled(name)))
 
 
@@ -109,6 +111,8 @@ def model_files(entries: list[Entry]) -> list[Entry]:
     """The likeliest weights in the folder of one checkpoint. Several are a matter for the user."""
     files = weight_files(entries)
     if known := [entry for entry in files if is_model_file(entry)]:
+        # DeepSpeed keeps experts apart from the model, and a pipeline's weights in its layers.
+        known = [entry for entry in known if "_expert_" not in entry.name] or known
         return [min(known, key=lambda entry: (".safetensors" not in entry.name, entry.name))]
     plain = [entry for entry in files if not SIDE_SERIES.search(entry.name)] or files
     return [entry for entry in plain if re.search("model|weights", entry.name)] or plain

@@ -30,11 +30,9 @@ class Slice:
 
 def config_size(config: dict[str, Any], *names: str) -> int | None:
     """A size from a config, under any of these names or their synonyms in layouts.toml."""
-    inner = config.get("text_config")
-    for scope in (config, inner if isinstance(inner, dict) else {}):
-        for key in (synonym for name in names for synonym in TABLE["config"].get(name, [name])):
-            if digits := re.fullmatch(r"([1-9]\d{0,9})(\.0)?", str(scope.get(key))):
-                return int(digits[1])
+    for key in (synonym for name in names for synonym in TABLE["config"].get(name, [name])):
+        if digits := re.fullmatch(r"([1-9]\d{0,9})(\.0)?", str(config.get(key))):
+            return int(digits[1])
     return None
 
 
@@ -47,10 +45,11 @@ class Fused:
     output_shape: Shape | None
     config: dict[str, Any]
     options: ReadOptions
+    biased_heads: int | None = None  # where a table of biases for each head lies beside it
 
     def slice(self, part: str) -> Slice:
         usual = TABLE["fused"].get(self.projection.module, {"layout": "stacked"})
-        known = {} if usual.get("sure") or self.options.layout else model_row(self.config)
+        known = {} if usual.get("sure") or self.options.layout else self._known(usual)
         layout = self.options.layout or known.get("layout") or usual["layout"]
         axis = self._axis(usual)
         latent = usual["layout"] == "latent"
@@ -77,6 +76,44 @@ class Fused:
         }
         return Slice(axis, ranges, None if sure else assumed[layout])
 
+    def _known(self, usual: dict[str, Any]) -> dict[str, Any]:
+        """What was checked against the source of this sub-model, if anything was."""
+        if self.biased_heads:  # LeViT's attention, which timm's TinyViT has too
+            return {"layout": "per-head"}
+        row, module, kind = (
+            model_row(self.config),
+            self.projection.module,
+            self.config.get("model_type"),
+        )
+        text = str(self.config) if {"needs", "unless"} & set(row) else ""
+        fits = re.search(row.get("needs", ""), text) and not re.search(
+            row.get("unless", "(?!)"), text
+        )
+        if module in row and fits:
+            return row | {"layout": row[module]}
+        if module in row or (kind and usual.get("varies")):
+            raise MatrixError(
+                f"fuses Q, K and V in {self.projection.key!r}, and specstop does not know how this "
+                f"variant of {kind} lays them out.",
+                "see the model's source, and pass --layout stacked|per-head if it is one of those.",
+            )
+        return {}
+
+    def ungated(self) -> Slice:
+        """Q alone, from a projection that has twice the outputs of the attention."""
+        heads = self._heads()
+        if model_row(self.config).get(self.projection.module) != "gated" or not heads:
+            raise MatrixError(
+                f"has more than Q in {self.projection.key!r}, which has twice its outputs.",
+                "pass the model's --config, or pick its K or V.",
+            )
+        if heads > MAX_HEADS or self.shape[0] % (2 * heads):
+            raise self._misfit(f"{heads} heads")
+        size = self.shape[0] // heads
+        return Slice(
+            0, tuple(range(at, at + size // 2) for at in range(0, self.shape[0], size)), None
+        )
+
     def _axis(self, usual: dict[str, Any]) -> int:
         """The axis of the outputs: rows, except in GPT-2's Conv1D and in Flax kernels."""
         rows, columns = self.shape
@@ -86,7 +123,7 @@ class Fused:
         return int(flax or (wide and bool(usual.get("conv1d") or square_output)))
 
     def _heads(self) -> int | None:
-        return self.options.heads or config_size(self.config, "heads")
+        return self.options.heads or self.biased_heads or config_size(self.config, "heads")
 
     def _widths(self, axis: int) -> dict[str, int]:
         total, heads = self.shape[axis], self._heads()

@@ -4,7 +4,6 @@ import glob
 import shlex
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from typing import Any
 
 from specstop.errors import CheckpointError, MatrixError, OptionError, SpecstopError
@@ -16,7 +15,7 @@ from specstop.weights import lora
 from specstop.weights.formats import nesting, read_checkpoint
 from specstop.weights.formats.tensor import SAVE_AGAIN, Files, parsing
 from specstop.weights.model import Model
-from specstop.weights.refusals import CONSOLIDATE
+from specstop.weights.refusals import CONSOLIDATE, MERGE_FIRST
 
 
 def read_config(path: PathLike) -> dict[str, Any]:
@@ -89,12 +88,11 @@ def _merged(model: Model, adapter: dict[str, Any], folder: Location, files: File
     if not adapter:
         raise MatrixError(
             "holds LoRA factors, and no adapter_config.json gives their scale.",
-            f"pass that file as --config PATH, or {lora.MERGE_FIRST}",
+            f"pass that file as --config PATH, or {MERGE_FIRST}",
         )
     lora.check_variant(adapter)
     base = Model({}, {}, model.options)
-    holds_base = any(key.endswith(".base_layer.weight") for key in model.tensors)
-    if not holds_base:
+    if not lora.holds_base(model.tensors):
         location = _base_location(model.options, adapter, folder)
         try:
             candidates = find_run(location, ReadOptions()).candidates
@@ -106,8 +104,9 @@ def _merged(model: Model, adapter: dict[str, Any], folder: Location, files: File
                 f"is a LoRA adapter whose base, {location}, cannot be used: {error.message}",
                 error.hint,
             ) from None
-    tensors = lora.merge(model.tensors, base.tensors, adapter)
-    return replace(model, tensors=tensors, config=model.config or base.config, notes=(lora.NOTE,))
+    tensors, adapted, refused = lora.merge(model.tensors, base.tensors, adapter)
+    config = model.config or base.config
+    return Model(tensors, config, model.options, model.numbers, (lora.NOTE,), adapted, refused)
 
 
 def _base_location(options: ReadOptions, adapter: dict[str, Any], folder: Location) -> Location:

@@ -3,24 +3,25 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from specstop.errors import MatrixError
 from specstop.spectral.spectrum import Floats
 from specstop.weights.formats.tensor import FLOATS, Tensor
-from specstop.weights.names import plain_key
+from specstop.weights.names import layer_of, plain_key, projections, submodel_of
+from specstop.weights.refusals import MERGE_FIRST
 
 FACTOR = re.compile(r"(.+)\.lora_A(\.[^.]+)??(\.weight)?")
+CONV1D = ("c_attn", "q_attn", "c_proj", "c_fc")
 PEFT_PREFIX = "base_model.model."
 NOTE = (
-    "These are LoRA weights, analysed as W0 + s·BA. The method was made for training from "
-    "scratch, and an adapter seldom reshapes the spectrum."
+    "The adapter is analysed as merged into its base. The spectrum's rules were made for training "
+    "from scratch, so expect a verdict from the training loss alone."
 )
-MERGE_FIRST = "merge the adapter with PEFT (merge_and_unload), save that model, and scan it."
 # Options of PEFT under which the effective weight is not W₀ + s·BA.
 VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens", "arrow_config"),
-    *("kasa_config", "layer_replication", "monteclora_config", "target_parameters"),
+    *("kasa_config", "layer_replication", "monteclora_config"),
 )
 # The other initialisations subtract from the base, so the published base is not this W₀.
 PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
@@ -34,6 +35,11 @@ def check_variant(config: Mapping[str, Any]) -> None:
     kind = getattr(config.get("peft_type"), "value", config.get("peft_type", "LORA"))
     init = config.get("init_lora_weights", True)
     variant = next((name for name in VARIANTS if config.get(name)), None)
+    if any(
+        not re.search("gate|router|expert|mlp|(up|down)_proj", name)
+        for name in config.get("target_parameters") or ()
+    ):
+        variant = "target_parameters"
     if kind != "LORA" or init not in PLAIN_INITS or variant:
         what = variant or (kind if kind != "LORA" else f"init_lora_weights={init}")
         what = "DoRA (use_dora)" if what == "use_dora" else what
@@ -42,32 +48,78 @@ def check_variant(config: Mapping[str, Any]) -> None:
         )
 
 
+class Merged(NamedTuple):
+    tensors: dict[str, Tensor]
+    adapted: set[str]
+    refused: dict[str, str]  # weights that an adapter may change in a way that we cannot follow
+
+
+def holds_base(tensors: Mapping[str, Tensor]) -> bool:
+    """A file of factors may have a few base weights too, such as an adapted lm_head."""
+    modules = {found[1] for key in tensors if (found := FACTOR.fullmatch(key))}
+    wrapped = {
+        key.rpartition(".base_layer.")[0] for key in tensors if "weight" in key.rpartition(".")[2]
+    }
+    return modules <= wrapped and any(projections(tuple(tensors)))
+
+
 def merge(
     adapter: Mapping[str, Tensor], base: Mapping[str, Tensor], config: Mapping[str, Any]
-) -> dict[str, Tensor]:
+) -> Merged:
     """The base's tensors with the adapter added. `base` is empty where the file holds both."""
     check_variant(config)
-    own = {key: tensor for key, tensor in adapter.items() if ".lora_" not in key}
-    merged = {PEFT_PREFIX + key: tensor for key, tensor in base.items()} | own
+    own = {key: t for key, t in adapter.items() if not re.search(r"\.lora_[AB](\.|$)", key)}
+    replaced = {_bare(key) for key in own}
+    merged = {PEFT_PREFIX + key: t for key, t in base.items() if _bare(key) not in replaced} | own
     by_plain_key = {_bare(key): key for key in merged}
-    done = set()
-    for key in adapter:
-        if not (found := FACTOR.fullmatch(key)):
-            continue
-        module = _bare(found[1])
-        if module in done:
-            raise MatrixError(f"holds several adapters for {module!r}.", MERGE_FIRST)
-        done.add(module)
-        base_key = _base_key(f"{module}.weight", by_plain_key)
+    factors = {found[1]: key for key in adapter if (found := FACTOR.fullmatch(key))}
+    if len(factors) < sum(bool(FACTOR.fullmatch(key)) for key in adapter):
+        raise MatrixError("holds several adapters for one module.", MERGE_FIRST)
+    roles, base_roles = _roles([f"{module}.weight" for module in factors]), _roles(list(merged))
+    # PEFT sets fan_in_fan_out for each layer by its type, and saves only the last layer's.
+    has_conv1d = any(
+        k.endswith("c_attn.weight") and t.shape[1:] > t.shape[:1]
+        for k, t in ((_bare(k), t) for k, t in merged.items())
+    )
+    adapted, lost = set(), set()
+    for module, key in factors.items():
+        name, role = _bare(module), roles.get(f"{module}.weight")
+        same_role = [other for other, its in base_roles.items() if role and its == role]
+        # Transformers saves some models under older names than it gives them when loaded.
+        base_key = _base_key(f"{name}.weight", by_plain_key) or _base_key(
+            f"{name}.in_proj_weight", by_plain_key
+        )
+        base_key = base_key or (same_role[0] if len(same_role) == 1 else None)
         up = adapter.get(key.replace(".lora_A", ".lora_B"))
-        if base_key is None or up is None:
+        if up is None or (base_key is None and (role or re.search(r"attn$|attention$", name))):
             raise MatrixError(
-                f"adapts {module!r}, but its base weight or its lora_B is missing.",
+                f"adapts {name!r}, but its base weight or its lora_B is missing.",
                 "pass --base DIR with the model that the adapter was trained on.",
             )
+        if base_key is None:
+            lost.add(layer_of(f"{name}.weight"))
+            continue
+        flip = name.endswith(CONV1D) if has_conv1d else bool(config.get("fan_in_fan_out"))
         # The key stays the base's, so that it lies beside the projections that are not adapted.
-        merged[base_key] = _sum(module, merged[base_key], (up, adapter[key]), config)
-    return merged
+        merged[base_key] = _sum(name, merged[base_key], (up, adapter[key]), config, flip)
+        adapted.add(base_key)
+    unsure = (
+        k
+        for k in merged
+        if lost and k not in adapted and k not in base_roles and layer_of(k) in lost
+    )
+    return Merged(
+        merged, adapted, dict.fromkeys(unsure, "adapts weights that its base names otherwise")
+    )
+
+
+def _roles(keys: list[str]) -> dict[str, tuple[object, ...]]:
+    """What each attention projection is, whatever its key."""
+    return {
+        key: (submodel_of(key), "decoder" in key, found.prefix[2:], found.parts)
+        for key, found in projections(tuple(keys)).items()
+        if found.prefix
+    }
 
 
 def _bare(key: str) -> str:
@@ -83,15 +135,18 @@ def _base_key(wanted: str, keys: dict[str, str]) -> str | None:
 
 
 def _sum(
-    module: str, weight: Tensor, factors: tuple[Tensor, Tensor], config: Mapping[str, Any]
+    module: str,
+    weight: Tensor,
+    factors: tuple[Tensor, Tensor],
+    config: Mapping[str, Any],
+    flip: bool,
 ) -> Tensor:
     up, down = factors
     if any(len(t.shape) != 2 or t.dtype not in FLOATS for t in (weight, up, down)):
         # A convolution, or a quantised base: refused with its own cause if it is asked for.
         return weight if len(weight.shape) != 2 or weight.dtype not in FLOATS else down
     rank, shape = down.shape[0], (up.shape[0], down.shape[1])
-    # PEFT sets fan_in_fan_out for each layer by its type; only a square leaves it in doubt.
-    flipped = bool(config.get("fan_in_fan_out")) if shape[0] == shape[1] else weight.shape != shape
+    flipped = flip if shape[0] == shape[1] else weight.shape != shape
     if up.shape[1] != rank or weight.shape != (shape[::-1] if flipped else shape):
         raise MatrixError(
             f"adapts {module!r} with shape {shape}, but the base has {weight.shape}.",

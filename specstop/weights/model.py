@@ -1,20 +1,21 @@
 """A model's tensors as named matrices. Errors continue "<checkpoint> …"."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from specstop.errors import MatrixError
 from specstop.runs.options import ReadOptions
 from specstop.spectral.spectrum import Floats
 from specstop.weights.formats.tensor import Tensor, parsing
 from specstop.weights.fused import Fused, Slice
-from specstop.weights.names import Projection, configured_stack, projections
-from specstop.weights.refusals import check_matrix, check_whole
-from specstop.weights.selection import MatrixInfo, Target, choose
+from specstop.weights.names import Projection, configured_stack, own_config, projections
+from specstop.weights.refusals import MERGE_FIRST, check_alone, check_matrix, check_whole
+from specstop.weights.selection import MatrixInfo, Target, choose, default
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Model:
     options: ReadOptions
     numbers: dict[str, float] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    trained: Collection[str] | None = None  # the keys that train, where that is known
+    refused: Mapping[str, str] = field(default_factory=dict)  # keys, with the reason
 
     @cached_property
     def _projections(self) -> dict[str, Projection]:
@@ -38,7 +41,10 @@ class Model:
             fused = self._is_fused(key)
             for part in found.parts if found else "qkv" if fused else [""]:
                 name = f"{found.prefix}.{part}" if found and found.prefix else None
-                offered.append(Target(key, part if fused else "", name, tensor.shape))
+                trains = None if self.trained is None else key in self.trained
+                offered.append(
+                    Target(key, part if fused else "", name, tensor.shape, trains=trains)
+                )
             if fused:
                 offered.append(Target(key, "all", None, tensor.shape))
         counts = Counter(target.name for target in offered if target.name)
@@ -53,11 +59,13 @@ class Model:
         triple = len(shape) == 2 and shape[0] == 3 * shape[1]
         return bool(self.options.layout and (triple or self.options.kv_heads))
 
-    def choose(self, matrix: str | None) -> Target:
-        return choose(matrix, self.targets)
-
     def remark_if_frozen(self, target: Target) -> str | None:
-        return None
+        trained = [own for own in self.targets if own.name and own.trains]
+        if target.trains is not False or not trained:
+            return None
+        return (
+            f"{target.label} is frozen, and can give no verdict. {default(trained).label} trains."
+        )
 
     def find(self, target: Target) -> Target:
         """The matrix that another checkpoint of the run called `target`."""
@@ -67,16 +75,27 @@ class Model:
         return next(same, None) or choose(target.label, self.targets)
 
     def _slice(self, target: Target) -> Slice | None:
-        check_matrix(target.key, self.tensors)
-        found = self._projections.get(target.key) or Projection(target.key, "", "qkv", None, None)
-        output = self.tensors[found.output].shape if found.output else ()
+        key, tensors = target.key, self.tensors
+        check_matrix(key, tensors)
+        if key in self.refused:
+            raise MatrixError(f"{self.refused[key]}, so it has no effective {key!r}.", MERGE_FIRST)
+        if ".base_layer." in key and key not in (self.trained or ()):
+            raise MatrixError(f"has {key!r}, the frozen base of an unknown adapter.", MERGE_FIRST)
+        check_alone(key, tensors, key in self._projections)
+        found = self._projections.get(key) or Projection(key, "", "qkv", None, None)
+        output = tensors[found.output].shape if found.output else ()
         output_shape = output if len(output) == 2 and all(output) else None
+        config, shape = own_config(self.config, key), tensors[key].shape
         if output_shape:
-            check_whole(target.key, output_shape, self.config)
-        if target.part in ("", "all"):
-            return None
-        shape = self.tensors[target.key].shape
-        return Fused(found, shape, output_shape, self.config, self.options).slice(target.part)
+            check_whole(key, output_shape, config)
+        biases = tensors.get(f"{key.rsplit('.', 2)[0]}.attention_biases")
+        heads = biases.shape[0] if biases and biases.shape else None
+        fused = Fused(found, shape, output_shape, config, self.options, heads)
+        if found.parts == "q" and output_shape and shape[0] == 2 * output_shape[1]:
+            k, v = (tensors.get(key.replace("q_proj", f"{part}_proj")) for part in "kv")
+            if "q_proj" in key and k and v and k.shape == v.shape:
+                return fused.ungated()
+        return None if target.part in ("", "all") else fused.slice(target.part)
 
     def describe(self, target: Target) -> MatrixInfo:
         shape, dtype, _ = self.tensors[target.key]

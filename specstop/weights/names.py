@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 TABLE: dict[str, Any] = tomllib.loads(Path(__file__).with_name("layouts.toml").read_text("utf-8"))
-KEYS, STACKS = TABLE["keys"], TABLE["stacks"]
+KEYS, STACKS, SUBMODELS = TABLE["keys"], TABLE["stacks"], TABLE["submodels"]
+TEXT = r"^(text|llm|language|thinker)(_model)?$"
 NAME = re.compile(r"(en|de)\.\d+\.(s\.)?a\.[qkvo]", re.IGNORECASE)
 
 # For each module name: the projections that it holds, and whether other layers use the name too.
@@ -102,6 +103,38 @@ def model_row(config: dict[str, Any]) -> dict[str, Any]:
     return row
 
 
+def submodel_of(key: str) -> str | None:
+    """Whether a tensor lies in the tower for images or for sound."""
+    parts = re.split(r"[./]", key.lower())
+    return next(
+        (kind for kind, (_, mark) in SUBMODELS.items() if any(re.search(mark, p) for p in parts)),
+        None,
+    )
+
+
+def own_config(config: dict[str, Any], key: str, depth: int = 4) -> dict[str, Any]:
+    """The config of the sub-model that holds a tensor. One with no type has its parent's."""
+    nested = {
+        name.removesuffix("_config"): value
+        for name, value in config.items()
+        if isinstance(value, dict) and value
+    }
+    kind, parts = submodel_of(key), re.split(r"[./]", key.lower())
+    sized = [
+        name
+        for name, value in nested.items()
+        if "model_type" in value or {*TABLE["config"]["heads"]} & {*value}
+    ]
+    names = [name for name in sized if name in parts or f"{name}_model" in parts]
+    names += [name for name in sized if re.search(SUBMODELS[kind][0] if kind else TEXT, name)]
+    if not (names and depth):
+        return config
+    inner = nested[names[0]]
+    return own_config(
+        inner | {"model_type": inner.get("model_type") or config.get("model_type")}, key, depth - 1
+    )
+
+
 @lru_cache(maxsize=8)
 def projections(keys: tuple[str, ...], stack: str | None = None) -> dict[str, Projection]:
     """The attention projections among a model's keys. `stack` is `configured_stack`."""
@@ -133,9 +166,17 @@ def projections(keys: tuple[str, ...], stack: str | None = None) -> dict[str, Pr
     named = [owner for owner in modules if places[owner][1] is not None or not layered]
     towers = {places[owner][0] for owner in named}
     with_cross = {places[owner][0] for owner in named if is_cross(owner)}
+    # Beside a tower for images or sound, the keys of that tower must not decide the other's stack.
+    beside = {tower for tower in towers if not submodel_of(".".join(tower))}
+    beside = beside if beside != towers else set()
+    has_head = any(re.search(r"(^|\.)(lm_head|embed_tokens|wte)\.", key) for key in keys if beside)
     stacks = {
         tower: ("de" if stack == "de" and len(towers) == 1 else _named_stack(tower))
-        or ("de" if tower in with_cross else stack or _marked_stack(keys))
+        or (
+            "de"
+            if tower in with_cross or (tower in beside and has_head)
+            else stack or _marked_stack(keys)
+        )
         for tower in towers
     }
 

@@ -1,5 +1,6 @@
 """Tensors that must not be analysed, each with its cause. Errors continue "<checkpoint> …"."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,11 @@ from specstop.weights.fused import config_size
 
 PACKING = (".absmax", ".quant_map", ".quant_state.bitsandbytes__nf4", "_packed")
 FULL_PRECISION = "point specstop at checkpoints saved before quantisation, in 16 bits or more."
+MERGE_FIRST = "merge the adapter with PEFT (merge_and_unload), save that model, and scan it."
+ADAPTER = re.compile(r"lora|adapter|ia3|linear_[ab]_", re.IGNORECASE)
+HARMLESS = re.compile(
+    r"(base_layer\.)?(linear\.)?(bias|in_proj_bias|_extra_state)|(input|output)_(min|max)"
+)
 CONSOLIDATE = "merge the ranks into one full checkpoint, or save with torch.distributed.checkpoint."
 
 
@@ -46,6 +52,31 @@ def check_matrix(key: str, tensors: Mapping[str, Tensor]) -> None:
             f"or {MATRIX_WIDTH:,} on the smaller side.",
             "pick a smaller matrix.",
         )
+
+
+def check_alone(key: str, tensors: Mapping[str, Tensor], attends: bool) -> None:
+    """A tensor that we do not know beside a weight may change what the model makes of it."""
+    module, wrapped, _ = key.partition(".base_layer.")
+    if not wrapped:
+        module = re.sub(r"(\.linear)?\.(weight|in_proj_weight)$", "", key)
+    block = module.rpartition(".")[0] if attends else module
+    own_module = wrapped or (attends and key.endswith(".weight"))
+    for other in tensors:
+        if other == key or not other.startswith(f"{block}."):
+            continue
+        if other.startswith(f"{module}."):
+            rest = other[len(module) + 1 :]
+            unknown = bool(ADAPTER.search(rest) or (own_module and not HARMLESS.fullmatch(rest)))
+            unknown = unknown and "out_proj." not in rest
+        else:  # in the attention, and not within another of its projections
+            name = other[len(block) + 1 :].partition(".")[0]
+            unknown = bool(ADAPTER.search(name))
+        if unknown:
+            raise MatrixError(
+                f"has {other!r} beside {key!r}. That may be an adapter's, and specstop cannot tell "
+                "what weight the model really uses.",
+                MERGE_FIRST,
+            )
 
 
 def check_whole(key: str, output_shape: Shape, config: dict[str, Any]) -> None:

@@ -3,14 +3,13 @@
 import difflib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from specstop.errors import CheckpointError, MatrixError, SpecstopError
 from specstop.spectral.spectrum import Shape
-from specstop.weights.names import NAME, plain_key
+from specstop.weights.names import NAME, plain_key, submodel_of
 
-DEFAULTS = ("en.0.s.a.v", "de.0.s.a.v")
 EVERY_QKV = ("*.a.q", "*.a.k", "*.a.v")
 LISTED = 12
 
@@ -36,6 +35,7 @@ class Target:
     name: str | None = None
     shape: Shape = ()  # of the whole tensor
     ambiguous: bool = False  # another tensor has the same name
+    trains: bool | None = field(default=None, compare=False)
 
     @property
     def label(self) -> str:
@@ -63,13 +63,27 @@ def is_pattern(request: str | None) -> bool:
     return request is not None and "*" in request
 
 
+def default(offered: Sequence[Target]) -> Target:
+    """The V of the first self-attention in the part that trains, as far as that can be told."""
+    named = sorted((t for t in offered if t.name and ".s.a." in t.name), key=Target.order)
+    trained = [target for target in named if target.trains]
+    pool = trained or named
+    # Beside a language model, a tower for images or sound is most often frozen.
+    if any(str(target.name).startswith("de.") for target in pool):
+        pool = [target for target in pool if not submodel_of(target.key)] or pool
+    names = [str(target.name) for target in pool]
+    stack = names[0][:3] if names else "en."
+    first = next((name for name in names if name.startswith(stack) and name.endswith("v")), None)
+    first = first or (names[0] if trained else f"{stack}0.s.a.v")
+    same = [target for target in pool if target.name == first]
+    narrowed = len(same) == 1 and len(pool) < len(named)
+    return same[0] if narrowed else choose(first, offered)
+
+
 def choose(request: str | None, offered: Sequence[Target]) -> Target:
     """The one matrix meant by a name or key, or by nothing. Errors continue "<source> …"."""
     if request is None:
-        names = {target.name for target in offered}
-        request = next((name for name in DEFAULTS if name in names), DEFAULTS[0])
-        if request == DEFAULTS[1] and any(name and name.startswith("en.") for name in names):
-            request = DEFAULTS[0]  # there is an encoder, so its absence needs saying
+        return default(offered)
     found = [target for target in offered if target.name == request.lower()]
     ambiguous = any(target.ambiguous for target in found)
     key, part = _split(request)

@@ -1,6 +1,8 @@
 import csv
 import json
+import resource
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -10,7 +12,14 @@ from safetensors.numpy import load_file, save_file
 
 import specstop
 from specstop.cli.main import cli
-from tests.support.planted import V, paper_run, squared_singular_values, write_run
+from tests.support.planted import (
+    V,
+    losses,
+    paper_run,
+    squared_singular_values,
+    write_run,
+    write_state,
+)
 
 FIT = {"x_min", "n_tail", "alpha", "alpha_se", "exp_rate", "ks", "R", "p", "heavy_tailed"}
 
@@ -54,7 +63,7 @@ def test_the_promised_json_keys(planted, command):
         (fit["fit"]["lognormal"], "R p"),
     ):
         assert set(keys.split()) <= set(document)
-    assert set(row["fit"]) == set(fit["fit"]) - {"lognormal"} == FIT
+    assert set(row["fit"]) == set(fit["fit"]) - {"lognormal", "truncated", "bootstrap"} == FIT
     assert (fit["position"], fit["fit"]["x_min"], "phase" in fit) == (31, 0.2, False)
     assert strict(command("scan", planted, "--matrix", "*.v", "--json").stdout)["results"] == [scan]
 
@@ -78,7 +87,7 @@ def test_text_fits_80_columns_and_json_and_csv_parse(name, sample, command, monk
 def test_205_checkpoints_fit_one_screen(tmp_path, command, monkeypatch):
     monkeypatch.chdir(write_run(tmp_path, paper_run(range(1, 206), 64)))
     lines = command("scan").stdout.splitlines()
-    assert len(lines) <= 26 and max(map(len, lines)) <= 80
+    assert len(lines) <= 28 and max(map(len, lines)) <= 80
     assert "not overfitting" in " ".join(" ".join(lines).split())
     assert len(command("scan", "--all").stdout.splitlines()) == len(lines) + 207
 
@@ -177,3 +186,42 @@ def test_heavy_packages_load_only_where_needed(words, unwanted, planted):
     imports = subprocess.run(line, capture_output=True, text=True, check=True).stderr
     loaded = {row.rpartition("|")[2].strip() for row in imports.splitlines()}
     assert "click" in loaded and not loaded & unwanted
+
+
+def test_a_run_with_a_record_and_no_weights(tmp_path, command):
+    evaluations = [(200 * epoch, epoch, 1 + abs(epoch - 4) / 10) for epoch in range(1, 9)]
+    run = write_state(tmp_path / "run", losses(drop=0.3), evaluations)
+    found = strict(command("scan", run, "--json", "--plot", tmp_path / "f.png").stdout)
+    assert (found["checkpoints"], found["matrix"], found["unit"]) == ([], None, "step")
+    assert (found["verdict"]["position"], found["verdict"]["path"]) == (400, None)
+    figure = found["verdict"]["figure"]
+    rows = csv.DictReader(command("scan", run, "--csv").stdout.splitlines())
+    assert (figure["value"], figure["limit"]) in [
+        (float(r["memorising"]), float(r["memorising_limit"])) for r in rows
+    ]
+    assert "keep step 800, which eval_loss" in " ".join(command("scan", run).stdout.split())
+    (tried,) = strict(command("backtest", run, "--json").stdout)["runs"]
+    live = {t["rule"]: (t["position"], t["effect"]) for t in tried["trials"] if t["mode"] == "live"}
+    assert (live["auto"], live["three passes"], live["window"]) == (
+        (400, "helps"),
+        (600, "helps"),
+        (None, None),
+    )
+    command("report", run, "-o", tmp_path / "r.html")
+    command("scan", run, "--rule", "window", status=2)
+
+
+def test_a_write_that_is_cut_short_is_an_error(planted, tmp_path):
+    def limit():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+
+    with open(tmp_path / "out.json", "w") as out:
+        ended = subprocess.run(
+            [sys.executable, "-B", "-u", "-m", "specstop", "scan", planted, "--json"],
+            stdout=out,
+            stderr=subprocess.PIPE,
+            text=True,
+            preexec_fn=limit,
+        )
+    assert ended.returncode == 2 and ended.stderr.startswith("error: standard output")

@@ -23,7 +23,6 @@ def test_a_trainer_ends_early_and_again_after_a_resume(restore, replayed, tmp_pa
         trainer = trainers.hugging_face(
             tmp_path, callback, resume, restore_callback_states_from_checkpoint=restore
         )
-        (callback,) = (c for c in trainer.callback_handler.callbacks if type(c) is type(callback))
         assert (callback.verdict.position, trainer.state.epoch) == (position, decided)
         assert len(callback.monitor.state_dict()["readings"]) == decided
     assert specstop.scan(tmp_path).verdict.position == position
@@ -54,6 +53,7 @@ def test_lightning_ends_early_and_again_after_a_resume(replayed, tmp_path):
         assert len(callback.state_dict()["readings"]) == decided
     assert specstop.scan(first).verdict.position == position - 1  # Lightning counts from 0
     rows = list(csv.DictReader((first / "metrics.csv").read_text().splitlines()))
+    rows = [row for row in rows if row["specstop/stop"]]
     assert len(rows) == decided and all(rows[-1][name] for name in FIGURES)
 
 

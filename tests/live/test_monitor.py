@@ -1,4 +1,5 @@
 import io
+import json
 import random
 import subprocess
 import sys
@@ -101,3 +102,22 @@ def test_no_framework_is_imported_unasked():
         "print({'torch', 'transformers', 'lightning'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_one_added_call_gives_it_the_training_loss_through_a_resume(first):
+    model = Planted(8, drop=0.4)
+    monitor = specstop.Monitor(model)
+    for epoch in range(first, 20):
+        for batch in range(8):
+            monitor.record(model(torch.ones(2))["loss"])
+            if batch == 3:
+                state, monitor = monitor.state_dict(), specstop.Monitor(model)
+                monitor.load_state_dict(json.loads(json.dumps(state)))
+        if monitor.update(epoch).should_stop:
+            break
+    assert (monitor.verdict.reason_code, monitor.verdict.position, epoch) == (
+        "memorising",
+        2 + first,
+        3 + first,
+    )

@@ -1,14 +1,17 @@
 import json
+import os
+import pty
 import shutil
 import signal
 import subprocess
+from contextlib import suppress
 
 import pytest
 
 import specstop
 from specstop.errors import WatchTimeoutError
 from tests.support.models import SPECTRA
-from tests.support.planted import write_checkpoint, write_run
+from tests.support.planted import losses, write_checkpoint, write_run
 from tests.support.processes import python
 
 # For each epoch that it is sent: delete the one before, write half a file, pause, write the rest.
@@ -159,3 +162,46 @@ def test_every_other_ending_is_not_zero(planted, tmp_path, command):
         watcher.stdout.readline()
         watcher.send_signal(signal.SIGINT)
         assert watcher.wait(60) == 130
+
+
+def test_the_trainers_log_is_followed_but_no_job_is_ended_before_it_has_saved(
+    tmp_path, monkeypatch
+):
+    rows = [
+        json.dumps({"current_steps": s, "epoch": t, "loss": loss}) + "\n"
+        for s, t, loss, _ in losses(drop=0.3).tolist()
+    ]
+    notices, log = [], tmp_path / "trainer_log.jsonl"
+    steps = iter(
+        [
+            lambda: log.write_text("".join(rows[:30]) + rows[30][:20]),
+            lambda: log.write_text("".join(rows[:60])),
+            lambda: write_checkpoint(tmp_path, 3, SPECTRA[3]),
+        ]
+    )
+    monkeypatch.setattr("specstop.live.watch.time.sleep", lambda _: next(steps)())
+    verdict = specstop.watch(tmp_path, on_notice=notices.append).verdict
+    assert (verdict.reason_code, verdict.path) == ("memorising", "epoch_3.safetensors")
+    assert any("Waiting for the job to save" in notice for notice in notices)
+
+
+def test_the_live_view_ends_on_the_verdict(planted, replayed):
+    master, terminal = pty.openpty()
+    with python(
+        "-m",
+        "specstop",
+        "watch",
+        planted,
+        stdout=terminal,
+        env=os.environ | {"TERM": "xterm", "LINES": "50"},
+    ) as watcher:
+        os.close(terminal)
+        shown = b""
+        with suppress(OSError):
+            while chunk := os.read(master, 65536):
+                shown += chunk
+        assert watcher.wait(60) == 0
+    os.close(master)
+    *earlier, last = shown.decode().split("\x1b[2K")
+    assert any("CONTINUE" in frame for frame in earlier)
+    assert f"STOP at epoch {replayed['window'][0]}" in last

@@ -1,5 +1,7 @@
 """Torch models for the tests. Worker processes import them too."""
 
+import math
+
 import torch
 from torch import nn
 
@@ -9,15 +11,15 @@ SPECTRA = paper_run(range(1, 61), 64, pace=4)  # those of the `planted` fixture
 
 
 class Planted(nn.Module):
-    """A trainable model whose V follows the planted run, by its own count of batches."""
+    """A model whose V follows the planted run, and whose loss drops by `drop` at each pass."""
 
-    def __init__(self, batches_per_epoch=2):
+    def __init__(self, batches_per_epoch=2, drop=0.0):
         super().__init__()
         attention = nn.ModuleDict({"v_proj": nn.Linear(64, 64, dtype=torch.float64)})
         layer = nn.ModuleDict({"self_attn": attention.requires_grad_(False)})
         self.encoder = nn.ModuleDict({"layers": nn.ModuleList([layer])})
         self.head = nn.Linear(2, 1)
-        self.batches_per_epoch = batches_per_epoch
+        self.batches_per_epoch, self.drop = batches_per_epoch, drop
         self.register_buffer("batches", torch.zeros((), dtype=torch.int64))
 
     def plant(self, epoch):
@@ -26,5 +28,5 @@ class Planted(nn.Module):
 
     def forward(self, x):
         self.batches += 1
-        self.plant(-(-int(self.batches) // self.batches_per_epoch))
-        return {"loss": self.head(x).square().mean()}
+        self.plant(epoch := -(-int(self.batches) // self.batches_per_epoch))
+        return {"loss": 0 * self.head(x).sum() + math.exp(-self.drop * max(0, epoch - 3))}

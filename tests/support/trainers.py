@@ -10,15 +10,29 @@ import torch
 from tests.support.models import Planted
 
 
-def data():
-    """Two batches an epoch on each process."""
-    return [{"x": torch.ones(2)} for _ in range(2 * int(os.environ.get("WORLD_SIZE", 1)))]
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
 
 
-def hugging_face(folder, callback, resume=None, **arguments):
+def data(batches=2, stream=False):
+    """So many batches an epoch on each process."""
+    rows = [{"x": torch.ones(2)} for _ in range(batches * int(os.environ.get("WORLD_SIZE", 1)))]
+    return Stream(rows) if stream else rows
+
+
+def hugging_face(folder, callback, resume=None, batches=2, drop=0, stream=False, **arguments):
     from transformers import Trainer, TrainingArguments
 
-    defaults = {"num_train_epochs": 60, "save_strategy": "epoch", "report_to": []}
+    defaults = {
+        "num_train_epochs": 60,
+        "save_strategy": "epoch",
+        "report_to": [],
+        "lr_scheduler_type": "constant",
+    }
     args = TrainingArguments(
         str(folder),
         per_device_train_batch_size=1,
@@ -26,18 +40,23 @@ def hugging_face(folder, callback, resume=None, **arguments):
         disable_tqdm=True,
         **defaults | arguments,
     )
-    trainer = Trainer(Planted(), args, train_dataset=data(), callbacks=[callback])
+    callbacks = callback if isinstance(callback, list) else [callback]
+    trainer = Trainer(
+        Planted(batches, drop), args, train_dataset=data(batches, stream), callbacks=callbacks
+    )
     trainer.train(resume_from_checkpoint=resume and str(resume))
     return trainer
 
 
-def lightning(folder, callback, resume=None, **arguments):
+def lightning(
+    folder, callback, resume=None, batches=2, drop=0, stream=False, saving=None, **arguments
+):
     import lightning.pytorch as pl
 
     class Module(pl.LightningModule):
         def __init__(self):
             super().__init__()
-            self.net = Planted()
+            self.net = Planted(batches, drop)
 
         def training_step(self, batch):
             return self.net(**batch)["loss"]
@@ -47,13 +66,12 @@ def lightning(folder, callback, resume=None, **arguments):
 
     trainer = pl.Trainer(
         accelerator="cpu",
-        logger=pl.loggers.CSVLogger(folder),
-        callbacks=[callback, pl.callbacks.ModelCheckpoint(save_top_k=-1)],
+        callbacks=[callback, pl.callbacks.ModelCheckpoint(**saving or {"save_top_k": -1})],
         enable_progress_bar=False,
         enable_model_summary=False,
-        **{"max_epochs": 60} | arguments,
+        **{"max_epochs": 60, "logger": pl.loggers.CSVLogger(folder)} | arguments,
     )
-    trainer.fit(Module(), torch.utils.data.DataLoader(data()), ckpt_path=resume)
+    trainer.fit(Module(), torch.utils.data.DataLoader(data(batches, stream)), ckpt_path=resume)
     return trainer
 
 

@@ -1,6 +1,7 @@
 import argparse
 import io
 import json
+import re
 import zipfile
 
 import numpy as np
@@ -179,5 +180,6 @@ def test_one_matrix_costs_its_own_bytes_and_the_index(form, tmp_path, monkeypatc
             return data
 
     monkeypatch.setattr(Location, "open", lambda self: Counting(self.path))
+    monkeypatch.setattr("specstop.weights.formats.tensor.URL", re.compile(""))  # read by ranges
     assert_reads(tmp_path)
     assert W.nbytes <= sum(counts) < W.nbytes + 8192 < path.stat().st_size / 1000

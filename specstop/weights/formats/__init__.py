@@ -1,12 +1,18 @@
 """Readers. Each lists a checkpoint's tensors and reads a block of one; none runs its code."""
 
 from specstop.errors import CheckpointError
-from specstop.runs.candidates import DISTRIBUTED_INDEX, SHARD, SHARD_INDEX
+from specstop.runs.candidates import (
+    DISTRIBUTED_INDEX,
+    PIPELINE_LAYER,
+    RANK_FILE,
+    SHARD,
+    SHARD_INDEX,
+)
 from specstop.runs.storage import Location
-from specstop.weights.formats import nesting, sharded, torch_save
+from specstop.weights.formats import nesting, ranks, sharded, torch_save
 from specstop.weights.formats.archive import Archive
 from specstop.weights.formats.npz import read_npz
-from specstop.weights.formats.safetensors import read_safetensors
+from specstop.weights.formats.safetensors import read_whole_safetensors
 from specstop.weights.formats.tensor import SAVE_AGAIN, Contents, Files, Tensor, Window, parsing
 
 
@@ -18,6 +24,10 @@ def read_checkpoint(location: Location, files: Files, within: str | None = None)
     with parsing("a checkpoint"):
         if location.name == DISTRIBUTED_INDEX:
             return _flat(sharded.read_distributed(location, files, read_file), within)
+        if RANK_FILE.match(location.name):
+            return _flat(ranks.read_ranks(ranks.files_of_ranks(location), files), within)
+        if PIPELINE_LAYER.fullmatch(location.name):
+            return _flat(ranks.read_pipeline(location, files, read_file), within)
         if location.name.endswith(SHARD_INDEX) or SHARD.search(location.name):
             return _flat(sharded.read_shards(location, files, read_file), within)
         return read_file(files.window(location), within)
@@ -34,7 +44,7 @@ def read_file(file: Window, within: str | None = None) -> Contents:
         )
     if start[8:9] == b"{":
         with parsing("a safetensors file"):
-            return _flat(read_safetensors(file), within)
+            return _flat(read_whole_safetensors(file), within)
     if start.startswith(b"PK"):
         with parsing("a zip archive"):
             archive = Archive(file)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from safetensors import safe_open
 
+from specstop.errors import MatrixError
 from specstop.runs.limits import check_index_size
 from specstop.spectral.spectrum import Floats, Shape
 from specstop.weights.formats.tensor import Strided, Tensor, Window, sizes
@@ -19,15 +20,35 @@ from specstop.weights.formats.tensor import Strided, Tensor, Window, sizes
 DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 KINDS = {"F": "float", "I": "int", "U": "uint"}
 CACHED_HEADER_BYTES = 2**20
+RANK_MARK = "DCP_SHARDING_INFO"
 
 Header = dict[str, tuple[Shape, str, int, int]]
 
 
 def read_safetensors(file: Window) -> dict[str, Tensor]:
-    return _local(file.local_path) if file.local_path else _by_ranges(file)
+    return (_local(file.local_path) if file.local_path else _by_ranges(file))[0]
 
 
-def _local(path: str) -> dict[str, Tensor]:
+def read_whole_safetensors(file: Window) -> dict[str, Tensor]:
+    tensors, marked = _local(file.local_path) if file.local_path else _by_ranges(file)
+    if marked:
+        raise MatrixError(
+            "is one rank's part of a distributed checkpoint.",
+            "give the folder with every rank's file, under the names that they were saved with.",
+        )
+    return tensors
+
+
+def saved_offsets(file: Window) -> dict[str, Shape] | None:
+    """Where each tensor lies in the whole, if the file says that it is one rank's part."""
+    length = int.from_bytes(file.read_at(0, 8), "little")
+    if RANK_MARK.encode() not in (header := file.read_at(8, length)):
+        return None
+    places = json.loads(json.loads(header)["__metadata__"][RANK_MARK])
+    return {key: sizes(place["saved_offsets"]) for key, place in places.items()}
+
+
+def _local(path: str) -> tuple[dict[str, Tensor], bool]:
     # A mapped file would crash this process if the trainer cut it short.
     file: Any = safe_open(path, "numpy", backend="pread")
 
@@ -48,18 +69,18 @@ def _local(path: str) -> dict[str, Tensor]:
 
         return Tensor(tuple(listed.get_shape()), dtype, read)
 
-    return {key: tensor(key) for key in file.offset_keys()}
+    return {key: tensor(key) for key in file.offset_keys()}, RANK_MARK in (file.metadata() or ())
 
 
 def _dtype(code: str) -> str:
     return DTYPES.get(code) or KINDS.get(code[0], code[0].lower()) + code[1:].lower()
 
 
-def _by_ranges(file: Window) -> dict[str, Tensor]:
+def _by_ranges(file: Window) -> tuple[dict[str, Tensor], bool]:
     length = int.from_bytes(file.read_at(0, 8), "little")
     check_index_size(length, "a header")
     parse = _header if length <= CACHED_HEADER_BYTES else _header.__wrapped__
-    header = parse(file.read_at(8, length))
+    header = parse(text := file.read_at(8, length))
     data = file.part(8 + length, max((end for *_, end in header.values()), default=0))
 
     def tensor(shape: Shape, dtype: str, start: int, end: int) -> Tensor:
@@ -68,7 +89,7 @@ def _by_ranges(file: Window) -> dict[str, Tensor]:
 
         return Tensor(shape, dtype, read)
 
-    return {key: tensor(*entry) for key, entry in header.items()}
+    return {key: tensor(*entry) for key, entry in header.items()}, RANK_MARK.encode() in text
 
 
 @lru_cache(maxsize=2)  # the checkpoints of one run have the same header

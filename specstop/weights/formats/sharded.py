@@ -12,6 +12,7 @@ from specstop.errors import CheckpointError
 from specstop.runs.candidates import SHARD
 from specstop.runs.storage import Location
 from specstop.spectral.spectrum import Floats, Shape
+from specstop.weights.formats.safetensors import read_safetensors
 from specstop.weights.formats.tensor import Contents, Files, Tensor, Window, sizes
 from specstop.weights.formats.unpickler import Record, attributes, mapping, unpickle
 
@@ -63,6 +64,7 @@ def read_distributed(metadata: Location, files: Files, read: ReadFile) -> dict[s
     """`torch.distributed.checkpoint`: each chunk of a tensor is a small file within a large one."""
     index = attributes(unpickle(io.BytesIO(files.window(metadata).read()))[0])
     shards: dict[str, Window] = {}
+    in_safetensors: set[str] = set()
     chunks: dict[tuple[str, Shape], tuple[Window, bool]] = {}
     # The unpickler does not hash these keys; it keeps each one inside a stand-in.
     for stand_in, value in index["storage_data"].items():
@@ -72,7 +74,11 @@ def read_distributed(metadata: Location, files: Files, read: ReadFile) -> dict[s
             raise ValueError("a chunk has no name")
         if name not in shards:
             shards[name] = shard_window(metadata.parent, name, files)
-        window = shards[name].part(*sizes((where["offset"], where["length"])))
+            if shards[name].size > 9 and shards[name].read_at(8, 2) == b'{"':
+                in_safetensors.add(name)
+        window = shards[name]
+        if name not in in_safetensors:  # those are each one file, in which a chunk goes by its key
+            window = window.part(*sizes((where["offset"], where["length"])))
         if which.get("offset") is not None:
             chunks[key, _size(which["offset"])] = window, bool(where.get("transform_descriptors"))
 
@@ -93,7 +99,12 @@ def read_distributed(metadata: Location, files: Files, read: ReadFile) -> dict[s
                 across = range(max(left, columns.start), min(left + width, columns.stop))
                 if not down or not across:
                     continue
-                (chunk,) = read(chunks[key, (top, left)][0]).tensors.values()
+                window = chunks[key, (top, left)][0]
+                (chunk,) = (
+                    [read_safetensors(window)[key]]
+                    if in_safetensors
+                    else read(window).tensors.values()
+                )
                 if chunk.shape != (height, width):
                     raise ValueError(f"a chunk of {key!r} has the wrong shape")
                 out[np.ix_(_shift(down, rows.start), _shift(across, columns.start))] = chunk.read(
