@@ -17,6 +17,12 @@ from experiments.sweep.tiny import build, inputs
 from specstop.weights.names import NAME
 
 PRODUCTS = ("matmul", "bmm", "__matmul__", "einsum")
+# Each has a V of its own, which the model's source shows to be the one that we take.
+BEYOND_THE_TEST = {
+    "diffllama": "mixes each half of its values apart",
+    "doge": "makes its mask from its values",
+    "led": "mixes in overlapping chunks",
+}
 
 
 class Outcome(NamedTuple):
@@ -121,7 +127,7 @@ def check(kind: str) -> Outcome:
     detail += " assumed" * bool(saved.assumed)
     if live.name != saved.name and NAME.fullmatch(live.name):
         return Outcome(kind, "wrong", one_stack, f"names differ: {detail}")
-    if mixing.in_values is None:
+    if mixing.in_values is None or kind in BEYOND_THE_TEST:
         same = agree(both[0][1], both[1][1])
         return Outcome(kind, "unchecked" if same else "wrong", one_stack, detail)
     rows, columns = mixing.in_values.any(dim=1), mixing.in_values.any(dim=0)

@@ -43,6 +43,13 @@ def _shrunk(config: Any) -> dict[str, Any]:
         elif type(value) is int:
             fitting = (size for pattern, size in SIZES.items() if re.fullmatch(pattern, name))
             settings[name] = next(fitting, value)
+        elif name == "rope_parameters" and "mrope" in str(value) + config.model_type.replace(
+            "_vl", "mrope"
+        ):
+            share = (value or {}).get("partial_rotary_factor", 1)
+            settings[name] = (value or {}) | {
+                "mrope_section": [2, 3, 3] if share == 1 else [int(8 * share) - 2, 1, 1]
+            }
         elif name == "attn_layer_indices":
             settings[name] = [1]
         elif isinstance(value, list) and len(value) == depth > DEEPEST:
@@ -70,7 +77,7 @@ def build(kind: str) -> Any:
     make = auto.from_config
     if kind not in modeling_auto.MODEL_MAPPING_NAMES and auto is transformers.AutoModel:
         module = import_module(type(default).__module__.replace("configuration_", "modeling_"))
-        classes = (getattr(module, name) for name in module.__all__ if "PreTrained" not in name)
+        classes = (getattr(module, name) for name in vars(module) if "PreTrained" not in name)
         make = next(
             c for c in classes if getattr(c, "config_class", None) is type(default)
         )._from_config
@@ -104,12 +111,23 @@ def inputs(model: Any) -> Iterator[dict[str, torch.Tensor]]:
     mels = getattr(config, "num_mel_bins", None) or getattr(
         config, "feature_projection_input_dim", 80
     )
+    patch = getattr(config, "patch_size", 14)
+    patches = torch.randn(
+        16,
+        3
+        * getattr(config, "temporal_patch_size", 1)
+        * (patch if isinstance(patch, int) else 1) ** 2,
+    )
     offered = [
         {"input_ids": tokens},
         {"input_ids": tokens, "decoder_input_ids": tokens},
         {"pixel_values": image},
         {"pixel_values": image[:, None].repeat(1, getattr(config, "num_frames", 2), 1, 1, 1)},
         {"input_ids": tokens, "pixel_values": image},
+        *(
+            {name: patches, "grid_thw": torch.tensor([[1, 4, 4]])}
+            for name in ("hidden_states", "pixel_values")
+        ),
         {"input_values": torch.randn(1, 8000)},
         {"input_values": torch.randn(1, getattr(config, "max_length", 64) or 64, mels)},
         {"input_features": torch.randn(1, mels, 3000)},

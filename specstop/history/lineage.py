@@ -13,6 +13,7 @@ from specstop.runs.positions import arrange
 
 # The step across a boundary, over the steps beside it.
 SMOOTH, BROKEN = 1.5, 3.0
+RERUN = 3  # checkpoints
 PAUSE_SECONDS, IDLE_SECONDS = 60, 600
 
 
@@ -72,7 +73,9 @@ def left_by_earlier_job(run: Placed) -> tuple[list[Snapshot], bool]:
     if stale[-1][0].time <= fresh[-1][0].time and not paused:
         return [], False
     jump = seam(kept + fresh, stale)
-    if jump > BROKEN or (paused and not jump < SMOOTH):
+    # A rerun with the same seed leaves no seam, but it starts from the first of a trainer's saves.
+    rerun = trained and pace >= 1 and not kept and len(fresh) >= RERUN
+    if jump > BROKEN or (paused and (rerun or not jump < SMOOTH)):
         foreign = kept and seam(kept, fresh) > BROKEN  # begun afresh, and not resumed
         return [snapshot for _, snapshot in (older if foreign else stale)], True
     return [snapshot for _, snapshot in stale if paused], False

@@ -96,8 +96,7 @@ def spelled_out(name: str) -> str:
         return str(int(value)) if value % 1 == 0 else found[0]
 
     text = _COPY.sub("", stem(name))
-    text = _GROUPED.sub(lambda found: re.sub(r"\D", "", found[0]), text)
-    return _SCALED.sub(scaled, text)
+    return _GROUPED.sub(lambda found: re.sub(r"\D", "", found[0]), _SCALED.sub(scaled, text))
 
 
 def is_unclear(name: str) -> bool:

@@ -5,6 +5,7 @@ import tomllib
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ TABLE: dict[str, Any] = tomllib.loads(Path(__file__).with_name("layouts.toml").r
 KEYS, STACKS, SUBMODELS = TABLE["keys"], TABLE["stacks"], TABLE["submodels"]
 TEXT = r"^(text|llm|language|thinker)(_model)?$"
 NAME = re.compile(r"(en|de)\.\d+\.(s\.)?a\.[qkvo]", re.IGNORECASE)
+
+Parts = tuple[str, ...]
+Place = tuple[Parts, int | None, Parts]
 
 # For each module name: the projections that it holds, and whether other layers use the name too.
 _MODULES: dict[str, tuple[str, bool]] = {
@@ -61,7 +65,7 @@ def _attends(parts: list[str] | tuple[str, ...]) -> bool:
     return any(re.search(KEYS["attention"], part) for part in parts)
 
 
-def _layer(owner: tuple[str, ...]) -> tuple[tuple[str, ...], int | None, tuple[str, ...]]:
+def _layer(owner: Parts) -> Place:
     """The path before the layer's number, the number, and the path after it."""
     numbered = []
     for i, part in enumerate(owner):
@@ -74,6 +78,22 @@ def _layer(owner: tuple[str, ...]) -> tuple[tuple[str, ...], int | None, tuple[s
         return owner[:-1], None, owner[-1:]
     _, i, number, word_part = min(numbered)
     return owner[:i] + word_part, number, owner[i + 1 :]
+
+
+def _counted_through(places: dict[Parts, Place]) -> dict[Parts, Place]:
+    """In a model of stages, such as Swin, each stage numbers its layers from 0."""
+    alike: dict[Parts, list[Parts]] = defaultdict(list)
+    for owner in places:
+        if all(
+            re.search(KEYS["stage"], word) for word, part in pairwise(owner) if part.isdecimal()
+        ):
+            alike[tuple("" if part.isdecimal() else part for part in owner)].append(owner)
+    for owners in alike.values():
+        if len({places[owner][1] for owner in owners}) < len(owners):
+            owners.sort(key=lambda owner: [int(part) for part in owner if part.isdecimal()])
+            tower = places[owners[0]][0]
+            places |= {owner: (tower, i, places[owner][2]) for i, owner in enumerate(owners)}
+    return places
 
 
 def _named_stack(tower: tuple[str, ...]) -> str | None:
@@ -141,13 +161,24 @@ def projections(keys: tuple[str, ...], stack: str | None = None) -> dict[str, Pr
     modules: dict[tuple[str, ...], list[_Parsed]] = defaultdict(list)
     for parsed in filter(None, map(_parse, keys)):
         modules[parsed.owner].append(parsed)
+    recurrent = {
+        tuple(plain_key(key).lower().split(".")[:-1])
+        for key in keys
+        if re.search(KEYS["recurrent"], key.lower())
+    }
     for owner, members in list(modules.items()):
         held = [_MODULES[member.module] for member in members]
         certain = any(not common for _, common in held)
-        if not (certain or _attends(owner[-1:]) or {"q", "k", "v"} <= {part for part, _ in held}):
+        if (
+            owner in recurrent
+            or "linear_attn" in owner
+            or not (
+                certain or _attends(owner[-1:]) or {"q", "k", "v"} <= {part for part, _ in held}
+            )
+        ):
             del modules[owner]
 
-    places = {owner: _layer(owner) for owner in modules}
+    places = _counted_through({owner: _layer(owner) for owner in modules})
     siblings: dict[tuple[Any, ...], int] = defaultdict(int)
     for tower, number, _ in places.values():
         siblings[tower, number] += 1

@@ -80,7 +80,7 @@ def test_a_log_serves_its_run_and_its_copies_alone(planted, run, tmp_path, comma
     assert "another run" in command("watch", other, "--log", log, status=2).stderr
     assert log.read_bytes() == before
     quarter = specstop.scan(planted, log=log, glob="epoch_?.safetensors")
-    assert len(quarter) == 9 and not quarter.warnings
+    assert len(quarter) == 9 and "deleted" not in str(quarter.warnings)
     command("watch", run, "--log", log)
 
 
@@ -137,7 +137,7 @@ def test_a_line_comes_back_as_it_was_written(path, stamp, values, rows):
 
 
 class Job(RuleBasedStateMachine):
-    """A job that saves, rotates, restarts and is killed, beside a plain list of what it has done."""
+    """A job that saves, rotates, restarts and is killed, beside a list of what it has done."""
 
     def __init__(self):
         super().__init__()

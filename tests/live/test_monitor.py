@@ -118,6 +118,6 @@ def test_one_added_call_gives_it_the_training_loss_through_a_resume(first):
             break
     assert (monitor.verdict.reason_code, monitor.verdict.position, epoch) == (
         "memorising",
-        2 + first,
-        3 + first,
+        1 + first,
+        1 + first,
     )

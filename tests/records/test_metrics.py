@@ -72,7 +72,7 @@ def test_metrics_never_change_a_verdict(rule, planted, tmp_path):
         assert result.validation.regret == abs(bare.verdict.position - best)
     (run / "metrics.csv").write_bytes(b"\0\1 broken")
     result = specstop.scan(run, rule=rule)
-    assert result.verdict == bare.verdict and "Metrics left out" in result.warnings[-1]
+    assert result.verdict == bare.verdict and "Metrics left out" in " ".join(result.warnings)
 
 
 def test_another_file_and_a_metric_that_should_rise(planted, tmp_path):

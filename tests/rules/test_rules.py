@@ -80,7 +80,7 @@ def test_a_lull_soon_after_the_tail_has_formed_is_no_stop():
 
 
 def test_a_plateau_without_a_positive_indicator_says_so():
-    outcome = replay(settling(2, 30), C=1e-6).verdict()
+    outcome = replay(settling(3, 60), C=1e-6).verdict()
     assert (outcome.status, outcome.position) == ("continue", None)
     assert "indicator is not positive" in outcome.reason
 

@@ -29,4 +29,4 @@ class Planted(nn.Module):
     def forward(self, x):
         self.batches += 1
         self.plant(epoch := -(-int(self.batches) // self.batches_per_epoch))
-        return {"loss": 0 * self.head(x).sum() + math.exp(-self.drop * max(0, epoch - 3))}
+        return {"loss": 0 * self.head(x).sum() + math.exp(-self.drop * (epoch - 1))}
