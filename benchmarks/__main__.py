@@ -21,6 +21,7 @@ from typing import Any
 from specstop.execution.resources import usable_cores
 
 REPEATS = 5
+EXACT = ("lambda_max", "stable_rank", "log_norm", "log_spectral_norm")
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ def timed(*words: object) -> Timing:
         _, status, usage = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - started
         out.seek(0), errors.seek(0)
+        if "watch" in words and os.waitstatus_to_exitcode(status) == 1:  # it saw no stop
+            return Timing(seconds, 0, {})
         if status:
             sys.exit(f"{words} failed:\n{errors.read().decode()[-2000:]}")
         unit = 1e6 if sys.platform == "darwin" else 1e6 / 1024
@@ -81,10 +84,15 @@ def line(work: str, figures: str, result: str, target: str, met: bool) -> None:
 
 
 def within(work: str, ours: Timing, theirs: Timing, limit: float) -> None:
-    ratio, figures = ours.seconds / theirs.seconds, f"{ours.seconds:.2f} s / {theirs.seconds:.2f} s"
-    inner = theirs.output.get("seconds")
-    alone = f" ({ours.seconds / inner:.2f}×)" if inner else ""
-    line(work, figures, f"{ratio:.2f}×{alone}", f"at most {limit:g}×", ratio <= limit)
+    """Against a baseline's arithmetic alone, where it reports that."""
+    seconds = theirs.output.get("seconds", theirs.seconds)
+    ratio, figures = ours.seconds / seconds, f"{ours.seconds:.2f} s / {seconds:.2f} s"
+    line(work, figures, f"{ratio:.2f}×", f"at most {limit:g}×", ratio <= limit)
+
+
+def faster(work: str, ours: float, theirs: float, least: float) -> None:
+    figures, ratio = f"{ours:.2f} s / {theirs:.1f} s", theirs / ours
+    line(work, figures, f"{ratio:.1f}× faster", f"{least:g}× faster", ratio >= least)
 
 
 def paper(folder: Path) -> None:
@@ -94,26 +102,75 @@ def paper(folder: Path) -> None:
         baseline("bare", folder),
         *(specstop("scan", folder / source) for source in ("pt", "safetensors", log.name)),
     )
-    for name, ours in (("`.pt`", pt), ("safetensors", safetensors), ("a log", logged)):
+    for ours in (pt, safetensors, logged):
         agree(ours, bare)
-        if ours is not logged:
-            within(f"205 checkpoints as {name}, against the bare solves", ours, bare, 2)
+    within("205 `.pt` files with Adam's state, against the bare solves", pt, bare, 2.5)
+    within("205 safetensors files, against the bare solves", safetensors, bare, 1.5)
     for name, least in (("WeightWatcher", 5), ("powerlaw", 30)):
         theirs = timed(*baseline(name.lower(), folder))
         agree(pt, theirs, tolerance=1e-4)
-        ratio, figures = theirs.seconds / pt.seconds, f"{pt.seconds:.2f} s / {theirs.seconds:.1f} s"
-        line(
-            f"the `.pt` run, against the {name} loop",
-            figures,
-            f"{ratio:.1f}× faster",
-            f"{least}× faster",
-            ratio >= least,
-        )
+        faster(f"the `.pt` run, against the {name} loop", pt.seconds, theirs.seconds, least)
     (tenfold,) = side_by_side(specstop("scan", folder / "tenfold"), repeats=1)
     within("2,050 checkpoints, against 205", tenfold, safetensors, 11)
-    figures = f"{logged.seconds:.2f} s / {bare.seconds:.2f} s"
-    ratio = logged.seconds / bare.seconds
-    print(f"| the log of 205, against the bare solves | {figures} | {ratio:.2f}× | | |")
+    (watched,) = side_by_side(("specstop", "watch", folder / "tenfold", "--timeout", 0), repeats=1)
+    within("`watch` over those 2,050, against their scan", watched, tenfold, 2)
+
+
+def widest(folder: Path) -> None:
+    ours, bare = side_by_side(specstop("fit", folder), baseline("bare", folder), repeats=3)
+    agree(ours, bare)
+    within("`fit` of one matrix of width 4096, against the bare solve", ours, bare, 0.9)
+
+
+def bootstrap(folder: Path) -> None:
+    ours = timed(*specstop("fit", folder, "--bootstrap", 1000))
+    theirs = timed(*baseline("powerlaw_bootstrap", folder)).output
+    low, high = ours.output["checkpoints"][0]["fit"]["bootstrap"]["alpha"]
+    if not low < median(theirs["alpha"]) < high:
+        sys.exit("powerlaw's α lies outside our interval")
+    faster(
+        "1,000 replicates at width 400, against powerlaw",
+        ours.seconds,
+        1000 * theirs["seconds"],
+        50,
+    )
+
+
+def layers(folder: Path) -> None:
+    ours, theirs = (
+        timed(*specstop("fit", folder, "--all")),
+        timed(*baseline("weightwatcher_layers", folder)),
+    )
+    rows = {
+        r["matrix"]["key"].removesuffix(".weight"): r["checkpoints"][0]
+        for r in ours.output["results"]
+    }
+    for name, column in ((name, column) for name in theirs.output for column in EXACT):
+        if not math.isclose(
+            rows[name][column], theirs.output[name][column], rel_tol=1e-3, abs_tol=1e-4
+        ):
+            sys.exit(f"{column} differs from WeightWatcher's for {name}")
+    gaps = [
+        abs(rows[name]["fit"]["alpha"] / own["alpha"] - 1) for name, own in theirs.output.items()
+    ]
+    work = f"`fit --all` of BERT-base, against WeightWatcher (α a median {median(gaps):.1%} apart)"
+    faster(work, ours.seconds, theirs.seconds, 3)
+
+
+def record(folder: Path) -> None:
+    short, long = side_by_side(
+        *(specstop("scan", folder / n) for n in ("100000", "1000000")), repeats=3
+    )
+    if long.output["training"]["entries"] != 10**6:
+        sys.exit("rows of the record were lost")
+    within("a million rows of metrics, against 100,000", long, short, 10)
+    line(
+        "peak memory: the million rows",
+        "",
+        f"{long.megabytes:.0f} MB",
+        "under 300 MB",
+        long.megabytes < 300,
+    )
 
 
 def wide(folder: Path) -> None:
@@ -151,7 +208,8 @@ def calibration(folder: Path) -> None:
 
 def main() -> None:
     parts: dict[str, Callable[[Path], None]] = {
-        f.__name__: f for f in (paper, wide, survey, memory, calibration)
+        f.__name__: f
+        for f in (paper, wide, widest, survey, layers, bootstrap, record, memory, calibration)
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")

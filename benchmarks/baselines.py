@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 KEY = "encoder.layers.0.self_attn.v_proj.weight"
+REPLICATES = 20
 
 
 def bare(folder: Path) -> dict[str, Any]:
@@ -32,7 +33,10 @@ def bare(folder: Path) -> dict[str, Any]:
     stacks = [matrices[i : i + size] for i in range(0, len(matrices), size)]
     keep_heap_warm()
     started = time.perf_counter()
-    with threadpool_limits(1), ThreadPoolExecutor(usable_cores()) as pool:
+    with (
+        threadpool_limits(max(1, usable_cores() // len(stacks))),
+        ThreadPoolExecutor(usable_cores()) as pool,
+    ):
         largest = np.concatenate(list(pool.map(solve, stacks)))
     return {"seconds": time.perf_counter() - started, "lambda_max": largest.tolist()}
 
@@ -68,6 +72,44 @@ def powerlaw(folder: Path) -> dict[str, Any]:
     return found
 
 
+def powerlaw_bootstrap(folder: Path) -> dict[str, Any]:
+    """Both bootstraps, with x_min searched in each replicate. `seconds` is for one replicate."""
+    from powerlaw import Fit
+
+    def fit(sample: np.ndarray) -> Any:
+        return Fit(sample, parameter_ranges={"alpha": [1, None]}, verbose=0).power_law
+
+    values = np.linalg.svd(np.load(folder / "matrices.npy")[0].astype(float), compute_uv=False) ** 2
+    law, rng, started = fit(values), np.random.default_rng(0), time.perf_counter()
+    alphas = []
+    for _ in range(REPLICATES):
+        alphas.append(float(fit(rng.choice(values, len(values))).alpha))
+        drawn = rng.choice(values, len(values))
+        drawn[drawn >= law.xmin] = law.xmin * (
+            1 + rng.pareto(law.alpha - 1, (drawn >= law.xmin).sum())
+        )
+        _ = fit(drawn).D
+    return {"seconds": (time.perf_counter() - started) / REPLICATES, "alpha": alphas}
+
+
+def weightwatcher_layers(folder: Path) -> dict[str, Any]:
+    from transformers import AutoModel
+    from weightwatcher import WeightWatcher
+
+    model = AutoModel.from_pretrained(folder)
+    details = WeightWatcher(model).analyze(randomize=True, plot=False).set_index("longname")
+    shared = [
+        "lambda_max",
+        "stable_rank",
+        "log_norm",
+        "log_spectral_norm",
+        "alpha",
+        "alpha_weighted",
+        "max_rand_eval",
+    ]
+    return details[shared].astype(float).to_dict("index")
+
+
 def draw_and_sort() -> dict[str, Any]:
     rng, started = np.random.default_rng(0), time.perf_counter()
     for alpha in (1.5, 2, 2.5, 3):
@@ -78,7 +120,15 @@ def draw_and_sort() -> dict[str, Any]:
 
 if __name__ == "__main__":
     baselines: dict[str, Any] = {
-        f.__name__: f for f in (bare, weightwatcher, powerlaw, draw_and_sort)
+        f.__name__: f
+        for f in (
+            bare,
+            weightwatcher,
+            weightwatcher_layers,
+            powerlaw,
+            powerlaw_bootstrap,
+            draw_and_sort,
+        )
     }
     with contextlib.redirect_stdout(sys.stderr):
         result = baselines[sys.argv[1]](*map(Path, sys.argv[2:]))

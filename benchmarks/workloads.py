@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 KEY = "encoder.layers.0.self_attn.v_proj.weight"
+PUBLISHED = "google-bert/bert-base-uncased"
 State = dict[str, torch.Tensor]
 
 
@@ -31,6 +32,19 @@ def translator() -> State:
     return state
 
 
+def adam(state: State, epoch: int) -> dict[str, object]:
+    """Its moments are tiny. They are never read, and at full size would take 24 GB."""
+    moments = {
+        index: {
+            "step": torch.tensor(9.0 * epoch),
+            "exp_avg": torch.ones(4),
+            "exp_avg_sq": torch.ones(4),
+        }
+        for index in range(len(state))
+    }
+    return {"state": moments, "param_groups": [{"lr": 0.99**epoch, "params": list(moments)}]}
+
+
 def write(folder: Path, state: State, keys: list[str], count: int, forms: list[str]) -> None:
     rng, solved = np.random.default_rng(0), []
     for epoch in range(1, count + 1):
@@ -40,7 +54,7 @@ def write(folder: Path, state: State, keys: list[str], count: int, forms: list[s
             path = folder / form / f"epoch_{epoch}.{form}"
             path.parent.mkdir(parents=True, exist_ok=True)
             if form == "pt":  # with the epoch inside, so that no two pickles are the same
-                torch.save({"model": state, "epoch": epoch}, path)
+                torch.save({"model": state, "optimizer": adam(state, epoch), "epoch": epoch}, path)
             else:
                 save_file(state, path)
     np.save(folder / "matrices.npy", np.stack(solved))
@@ -54,12 +68,34 @@ def link(source: Path, target: Path, count: int) -> None:
         (target / f"epoch_{i + 1}.safetensors").hardlink_to(files[i % len(files)])
 
 
+def write_record(folder: Path, rows: int) -> None:
+    """Ten checkpoints, and a log with a row for every step."""
+    write(folder, {KEY: torch.empty(32, 32)}, [KEY], 10, ["safetensors"])
+    noise, each = np.random.default_rng(0).random(rows).tolist(), rows // 10
+    with (folder / "safetensors/metrics.csv").open("w") as file:
+        file.write("epoch,step,train_loss,lr,val_loss\n")
+        for step, value in enumerate(noise, 1):
+            valid = "" if step % each else 1 + value
+            file.write(f"{-(-step // each)},{step},{1 + value:.6f},0.0001,{valid}\n")
+
+
 def main(name: str, folder: Path) -> None:
     if name == "paper":
         write(folder, translator(), [KEY], 205, ["pt", "safetensors"])
         link(folder / "safetensors", folder / "tenfold", 2050)
     elif name == "wide":
         write(folder, {KEY: torch.empty(2048, 2048)}, [KEY], 12, ["safetensors"])
+    elif name == "widest":
+        write(folder, {KEY: torch.empty(4096, 4096)}, [KEY], 1, ["safetensors"])
+    elif name == "bootstrap":
+        write(folder, {KEY: torch.empty(400, 400)}, [KEY], 1, ["safetensors"])
+    elif name == "layers":
+        from transformers import AutoModel
+
+        AutoModel.from_pretrained(PUBLISHED).save_pretrained(folder)
+    elif name == "record":
+        for rows in (100_000, 1_000_000):
+            write_record(folder / str(rows), rows)
     elif name == "survey":
         state = translator()
         keys = [key for key in state if key.endswith(tuple(f"{p}_proj.weight" for p in "qkv"))]

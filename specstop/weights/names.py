@@ -161,11 +161,12 @@ def projections(keys: tuple[str, ...], stack: str | None = None) -> dict[str, Pr
     modules: dict[tuple[str, ...], list[_Parsed]] = defaultdict(list)
     for parsed in filter(None, map(_parse, keys)):
         modules[parsed.owner].append(parsed)
-    recurrent = {
-        tuple(plain_key(key).lower().split(".")[:-1])
+    marked = [
+        plain_key(key).lower().split(".")
         for key in keys
         if re.search(KEYS["recurrent"], key.lower())
-    }
+    ]
+    recurrent = {tuple(parts[:-up]) for parts in marked for up in (1, 2)}
     for owner, members in list(modules.items()):
         held = [_MODULES[member.module] for member in members]
         certain = any(not common for _, common in held)

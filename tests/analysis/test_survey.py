@@ -53,14 +53,16 @@ def test_a_survey_writes_and_reads_logs_and_thins_alike(run, tmp_path):
     assert specstop.scan(log).checkpoints == specstop.scan(run).checkpoints
 
 
-def test_patterns_and_the_winners_command(run, command):
+def test_patterns_and_the_winners_command(run, planted, command):
     found = json.loads(
         command("survey", run, "--matrix", "*.q", "--matrix", "EN.0.*.O", "--json").stdout
     )
     assert [entry["name"] for entry in found["matrices"]] == ["en.0.s.a.q", "en.0.s.a.o"]
-    words = command("survey", run, "--min-tail", 12).stdout.splitlines()[-1].split()
+    assert found["winner"] is found["command"] is None  # eight checkpoints give no verdict
+    words = command("survey", planted, "--min-tail", 12).stdout.splitlines()[-1].split()
     winner = json.loads(command(*words[1:], "--json").stdout)
-    assert (winner["matrix"]["name"], winner["settings"]["min_tail"]) == ("en.0.s.a.k", 12)
+    assert (winner["matrix"]["name"], winner["settings"]["min_tail"]) == ("en.0.s.a.v", 12)
+    assert "verdict" not in winner
     lines = command("scan", run, "--matrix", "*layers.0.*_proj.weight").stdout.splitlines()
     assert [line.split()[:2] for line in lines[-4:]] == [
         [f"en.0.s.a.{p}", "inconclusive"] for p in "qkvo"

@@ -15,6 +15,7 @@ from torch import nn
 import specstop
 from specstop.errors import SpecstopError
 from specstop.runs.storage import Location
+from specstop.weights.formats import template
 from tests.support.planted import V, squared_singular_values
 
 W = torch.randn(24, 32, generator=torch.Generator().manual_seed(0))
@@ -183,3 +184,18 @@ def test_one_matrix_costs_its_own_bytes_and_the_index(form, tmp_path, monkeypatc
     monkeypatch.setattr("specstop.weights.formats.tensor.URL", re.compile(""))  # read by ranges
     assert_reads(tmp_path)
     assert W.nbytes <= sum(counts) < W.nbytes + 8192 < path.stat().st_size / 1000
+
+
+def test_pickles_that_differ_in_numbers_alone_are_parsed_once(tmp_path, monkeypatch):
+    parsed, original = [], template.unpickle_with_slots
+    monkeypatch.setattr(template, "unpickle_with_slots", lambda d: parsed.append(1) or original(d))
+    steps = [7, 300, 70_000, 80_000]
+    for name, step in zip("abcd", steps, strict=True):
+        weight = step * (W if name < "d" else W.T.contiguous().T)  # the last has other strides
+        torch.save(
+            {"step": step, "model": {V: weight}, "opt": {"lr": 1 / step}}, tmp_path / f"{name}.pt"
+        )
+    rows = specstop.fit(tmp_path, jobs=1)
+    assert [row.position for row in rows] == steps and len(parsed) == 2
+    for row, step in zip(rows, steps, strict=True):
+        assert row.eigenvalues == pytest.approx(squared_singular_values(step * W), rel=1e-4)

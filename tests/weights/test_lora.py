@@ -4,6 +4,7 @@ import torch
 import transformers
 
 import specstop
+from experiments.sweep.tiny import build
 from specstop.errors import MatrixError
 from tests.support.planted import squared_singular_values
 
@@ -81,3 +82,55 @@ def test_the_frozen_base_in_a_full_state_dict_is_never_taken_alone(tmp_path):
         tmp_path / "full.pt", config=tmp_path / "run/checkpoint-5/adapter_config.json"
     )
     assert whole[0].eigenvalues == pytest.approx(specstop.fit(tmp_path / "run")[0].eigenvalues)
+
+
+def tuned(base, folder, **options):
+    """A LoRA model whose base and adapter are saved, and what specstop reads of those."""
+    model = peft.get_peft_model(base, peft.LoraConfig(r=4, init_lora_weights=False, **options))
+    model.save_pretrained(folder / "adapter")
+    return model, lambda name=None: specstop.scan(folder / "adapter", name, base=folder / "base")
+
+
+def same(result, weight):
+    return result.eigenvalues == pytest.approx(squared_singular_values(weight.detach()), abs=1e-4)
+
+
+def test_a_live_adapter_that_was_merged_is_added_once(tmp_path):
+    model = adapted(tmp_path)
+    model.merge_adapter()
+    monitor = specstop.Monitor(model)
+    monitor.update(1)
+    assert same(monitor.latest, model.merge_and_unload().model.layers[0].self_attn.v_proj.weight)
+
+
+def test_gpt_2_with_a_head_among_the_targets(tmp_path):
+    base = transformers.GPT2LMHeadModel(transformers.GPT2Config(tie_word_embeddings=False, **SIZES))
+    base.save_pretrained(tmp_path / "base")
+    model, read = tuned(base, tmp_path, target_modules=["c_proj", "lm_head"])
+    assert same(read()[0], model.merge_and_unload().transformer.h[0].attn.c_proj.weight)
+
+
+@pytest.mark.parametrize("kind", ["vit", "llava", "mixtral"])
+def test_bases_that_are_saved_under_other_names(kind, tmp_path):
+    base = build(kind)
+    base.save_pretrained(tmp_path / "base")
+    model, read = tuned(
+        base, tmp_path, target_modules="all-linear" if kind == "mixtral" else ["v_proj"]
+    )
+    key = (
+        specstop.Monitor(model)
+        .matrix.key.removeprefix("base_model.model.")
+        .replace(".base_layer", "")
+    )
+    assert same(read()[0], model.merge_and_unload().get_parameter(key))
+
+
+def test_torchs_own_attention(tmp_path):
+    base = torch.nn.TransformerEncoderLayer(32, 4, 8)
+    (tmp_path / "base").mkdir()
+    torch.save(base.state_dict(), tmp_path / "base/model.pt")
+    model, read = tuned(base, tmp_path, target_modules=["self_attn"])
+    monitor = specstop.Monitor(model)
+    monitor.update(1)
+    v = model.merge_and_unload().self_attn.in_proj_weight[64:]
+    assert same(read()[0], v) and same(monitor.latest, v)

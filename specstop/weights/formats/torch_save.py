@@ -2,8 +2,8 @@
 
 import io
 import re
+from collections import deque
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from specstop.errors import CheckpointError
@@ -11,6 +11,7 @@ from specstop.runs.limits import INDEX_BYTES, LimitError
 from specstop.spectral.spectrum import Floats, Shape
 from specstop.weights.formats import nesting
 from specstop.weights.formats.archive import Archive
+from specstop.weights.formats.template import Template
 from specstop.weights.formats.tensor import (
     FLOATS,
     Contents,
@@ -40,7 +41,7 @@ STORAGES = {  # the element type and its size in bytes
 }
 # Protocol 0 stores a persistent id as the text of its tuple.
 TEXT_ID = re.compile(r"\('storage', <class '[\w.]*\.(\w+)'>, '(\w+)', '[^']*', (\d+)")
-CACHED_PICKLE_BYTES = 2**20
+CACHED_PICKLE_BYTES = 2**22
 
 
 class Storage(NamedTuple):
@@ -61,6 +62,7 @@ class View(NamedTuple):
 
 
 Index = tuple[dict[str, View], dict[str, float]]
+_recent: deque[tuple[Template, str | None, dict[str, View]]] = deque(maxlen=2)
 
 
 def read_zip(archive: Archive, within: str | None) -> Contents:
@@ -72,17 +74,24 @@ def read_zip(archive: Archive, within: str | None) -> Contents:
             "save its weights: torch.save(torch.jit.load(path).state_dict(), new_path).",
         )
     data = archive.member(pickled).read()
-    parse = _cached_index if len(data) <= CACHED_PICKLE_BYTES else _cached_index.__wrapped__
     marker = f"{folder}byteorder"
     big = marker in archive.names and archive.member(marker).read(3) == b"big"
     return _contents(
-        parse(data, within), lambda key: archive.member(f"{folder}data/{key}"), ">" if big else "<"
+        _zip_index(data, within),
+        lambda key: archive.member(f"{folder}data/{key}"),
+        ">" if big else "<",
     )
 
 
-@lru_cache(maxsize=2)  # plain state dicts of one run have the same pickle, byte for byte
-def _cached_index(data: bytes, within: str | None) -> Index:
-    return _index(unpickle(io.BytesIO(data))[0], within)
+def _zip_index(data: bytes, within: str | None) -> Index:
+    for template, its_part, views in _recent.copy():
+        if its_part == within and (numbers := template.numbers_of(data)) is not None:
+            return views, numbers
+    template = Template(data)
+    views, numbers = _index(template.root, within)
+    if len(data) <= CACHED_PICKLE_BYTES:
+        _recent.appendleft((template, within, views))
+    return views, numbers
 
 
 def read_legacy(file: Window, within: str | None) -> Contents:

@@ -8,6 +8,7 @@ import io
 import pickle
 import struct
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 from specstop.runs.limits import PICKLE_OPCODES, LimitError
@@ -48,6 +49,10 @@ class Record:
         self.extend([value])
 
 
+NUMBERS = {
+    ord(code): struct.Struct(form)
+    for code, form in zip("KMJG", ("B", "<H", "<i", ">d"), strict=True)
+}
 PERSISTENT = Global("", "persistent id")
 
 
@@ -55,6 +60,15 @@ def _key(key: Any) -> Any:
     """Hashing a nested tuple can overflow the C stack or take for ever: a record stands in."""
     plain = type(key) is str or (type(key) is int and abs(key) < 2**60)
     return key if plain else Record(None, (key,))
+
+
+class Slot(NamedTuple):
+    """A plain number in a dict, and the bytes of the pickle that give it."""
+
+    start: int
+    end: int
+    owner: Any
+    key: str
 
 
 class _Inert(pickle._Unpickler):
@@ -70,6 +84,9 @@ class _Inert(pickle._Unpickler):
         self.append = self.stack.append
         self.proto = 0
         self.persistent_ids: list[Any] = []
+        self.tell = stream.tell
+        self.slots: list[Slot] = []
+        self._numbers: dict[tuple[int, int], tuple[int, int, Any]] = {}
         read, dispatch = self.read, self.dispatch
         for _ in range(PICKLE_OPCODES):
             code = read(1)
@@ -109,11 +126,29 @@ class _Inert(pickle._Unpickler):
             self.stack[-1].state = state
 
     def _set_item(self) -> None:
+        self._note(self.stack, len(self.stack) - 1, self.stack[-3])
         value, key = self.stack.pop(), self.stack.pop()
         self._fill([key, value])
 
     def _set_items(self) -> None:
-        self._fill(self.pop_mark())
+        flat = self.pop_mark()
+        for index in range(1, len(flat), 2):
+            self._note(flat, index, self.stack[-1])
+        self._fill(flat)
+
+    def _number(self, code: int) -> None:
+        """One that follows text may be a dict's value, so its place is remembered."""
+        form, stack = NUMBERS[code], self.stack
+        (value,) = form.unpack(self.read(form.size))
+        if stack and type(stack[-1]) is str:
+            end = self.tell()
+            self._numbers[id(stack), len(stack)] = end - form.size - 1, end, stack
+        stack.append(value)
+
+    def _note(self, stack: list[Any], index: int, owner: Any) -> None:
+        found = self._numbers.pop((id(stack), index), None)
+        if found and type(stack[index]) in (int, float) and type(stack[index - 1]) is str:
+            self.slots.append(Slot(found[0], found[1], owner, stack[index - 1]))
 
     def _dict(self) -> None:
         flat = self.pop_mark()
@@ -163,10 +198,18 @@ class _Inert(pickle._Unpickler):
     )
 
 
+_Inert.dispatch.update({code: partial(_Inert._number, code=code) for code in NUMBERS})
+
+
 def unpickle(stream: io.BytesIO) -> tuple[Any, list[Any]]:
     """The next pickle in a stream, and the persistent ids in it."""
     unpickler = _Inert(stream, encoding="latin1")
     return unpickler.run(stream), unpickler.persistent_ids
+
+
+def unpickle_with_slots(data: bytes) -> tuple[Any, list[Slot]]:
+    unpickler = _Inert(stream := io.BytesIO(data), encoding="latin1")
+    return unpickler.run(stream), sorted(unpickler.slots, key=lambda slot: slot.start)
 
 
 def mapping(value: Any) -> dict[Any, Any] | None:
