@@ -24,7 +24,7 @@ class Config:
     optimizer: str  # adam | sgd | muon
     lr: float
     decay: float  # decoupled weight decay
-    schedule: str  # constant | cosine | linear | rsqrt
+    schedule: str  # constant | cosine | exponential | linear | rsqrt
     dropout: float
     examples: int  # in the training set
     batch: int

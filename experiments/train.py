@@ -39,6 +39,7 @@ def learning_rate(config: Config, step: int) -> float:
     after_warmup = {
         "constant": 1.0,
         "cosine": (1 + math.cos(math.pi * done)) / 2,
+        "exponential": 0.01**done,
         "linear": 1 - done,
         "rsqrt": math.sqrt(warmup / max(step, warmup)),
     }

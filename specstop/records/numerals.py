@@ -1,6 +1,7 @@
 """Cells that a spreadsheet has formatted. One that could be two numbers is refused."""
 
 import re
+from unicodedata import normalize
 
 import numpy as np
 
@@ -12,7 +13,10 @@ GROUPED = re.compile(r"-?[1-9]\d{0,2}(?:([.,])\d{3})(?:\1\d{3})*")
 
 def read_cells(name: str, cells: list[tuple[int, str]], settled: bool) -> Column:
     """`settled` says that other cells of the column are plain numbers."""
-    texts = {line: re.sub(r"[\s']", "", cell).replace("−", "-") for line, cell in cells}
+    texts = {
+        line: re.sub(r"[\s']", "", normalize("NFKC", cell)).replace("−", "-")
+        for line, cell in cells
+    }
     texts = {line: text for line, text in texts.items() if text.lower() not in EMPTY}
     plain = [text for text in texts.values() if not GROUPED.fullmatch(text)]
     counts = "step" in name and "loss" not in name

@@ -12,7 +12,7 @@ from specstop.analysis.matrices import Listed
 from specstop.analysis.results import FitResult, ScanResult
 from specstop.analysis.survey import SurveyResult
 from specstop.errors import OptionError, import_extra
-from specstop.render import spreadsheet, terminal, wording
+from specstop.render import spreadsheet, tables, wording
 from specstop.render.text import NONE, safe
 from specstop.spectral.calibration import Calibration
 
@@ -86,19 +86,19 @@ def to_html(result: object) -> str:
 def _summary(result: Any) -> tuple[str, tuple[Sequence[str], Sequence[Sequence[object]]]]:
     match result:
         case ScanResult():
-            return f"{wording.headline(result)}. {result.verdict.reason}", wording.phase_table(
+            return f"{wording.headline(result)}. {result.verdict.reason}", tables.phase_table(
                 result
             )
         case BacktestResult():
-            return "Each rule and baseline, live", terminal.summary_table(
+            return "Each rule and baseline, live", tables.summary_table(
                 [s for s in result.summary if s.mode == "live"]
             )
         case CompareResult():
-            return "Runs side by side", wording.comparison_table(result.runs)
+            return "Runs side by side", tables.comparison_table(result.runs)
         case SurveyResult():
-            return result.run, wording.ranking_table(result)
+            return result.run, tables.ranking_table(result)
         case [FitResult() as first, *_]:
-            return first.run, wording.layer_table(result)
+            return first.run, tables.layer_table(result)
     rows = list(_rows(result))
     fitted = isinstance(result, FitResult)
     header = (

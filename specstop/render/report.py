@@ -17,7 +17,7 @@ from specstop.analysis.request import Request
 from specstop.analysis.results import Checkpoint, ScanResult
 from specstop.analysis.survey import SurveyResult
 from specstop.analysis.survey import survey as run_survey
-from specstop.render import text, wording
+from specstop.render import tables, text, wording
 from specstop.render.figures.fit import spectrum_figure
 from specstop.render.figures.style import render
 from specstop.render.notebook import drawing
@@ -81,6 +81,7 @@ def report(
         compared=compared,
         compare_image=_image(drawing(compared)) if paths[1:] else None,
         wording=wording,
+        tables=tables,
         version=__version__,
         command=wording.command("report", paths, given),
     )

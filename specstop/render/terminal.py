@@ -9,7 +9,7 @@ from specstop.analysis.compare import CompareResult
 from specstop.analysis.matrices import Listed
 from specstop.analysis.results import Checkpoint, FitResult, ScanResult
 from specstop.analysis.survey import SurveyResult
-from specstop.render import wording
+from specstop.render import tables, wording
 from specstop.render.charts import charts
 from specstop.render.text import (
     WIDTH,
@@ -23,7 +23,7 @@ from specstop.render.text import (
     table,
     wrap,
 )
-from specstop.rules.backtest import METHODS, MODES, Summary, Trial
+from specstop.rules.backtest import METHODS, MODES, Trial
 from specstop.rules.peak import PLATEAU_NOTE
 from specstop.spectral.calibration import POOLED_QUANTILE, Calibration
 from specstop.weights.names import NAME
@@ -45,8 +45,8 @@ def scan(result: ScanResult, every_row: bool = False) -> list[str]:
     if len(result) > 1:
         lines += ["", *charts(result)]
     if every_row and len(result):
-        lines += ["", *table(*wording.checkpoint_table(result), left=0)]
-    lines += ["", *table(*wording.phase_table(result))] if len(result) else []
+        lines += ["", *table(*tables.checkpoint_table(result), left=0)]
+    lines += ["", *table(*tables.phase_table(result))] if len(result) else []
     lines.append("")
     for sentence in (*wording.papers_findings(result), *wording.evidence(result)):
         lines += wrap(sentence, rest="  ")
@@ -54,7 +54,7 @@ def scan(result: ScanResult, every_row: bool = False) -> list[str]:
 
 
 def compare(result: CompareResult) -> list[str]:
-    header, rows = wording.comparison_table(result.runs)
+    header, rows = tables.comparison_table(result.runs)
     rest = max(map(len, table(header[1:], [row[1:] for row in rows])))
     rows = [[shorten(row[0], max(8, WIDTH - 2 - rest)), *row[1:]] for row in rows]
     note = (
@@ -65,7 +65,7 @@ def compare(result: CompareResult) -> list[str]:
 
 
 def layers(results: Sequence[FitResult]) -> list[str]:
-    header, rows = wording.layer_table(results)
+    header, rows = tables.layer_table(results)
     header[5:7] = "α log λ", "rank"
     rows = [[shorten(str(row[0]).removesuffix(".weight"), 28), *row[1:]] for row in rows]
     last = results[0][-1].position
@@ -246,7 +246,7 @@ def matrices(listed: Sequence[Listed]) -> list[str]:
 def survey(result: SurveyResult, command: str | None) -> list[str]:
     lines = []
     if result.matrices:
-        header, rows = wording.ranking_table(result)
+        header, rows = tables.ranking_table(result)
         rows = [[row[0], shorten(row[1], 18), *row[2:]] for row in rows]
         lines = [_heading(result.matrices[0].scan)[0], "", *table(header, rows, left=3), ""]
         lines += wrap(
@@ -287,27 +287,11 @@ def backtest(result: BacktestResult) -> list[str]:
         f"saving counts from the decision; peak and patience wait {result.patience} checkpoints. "
         "The fractions need the run's length, and patience needs validation data."
     )
-    return [*lines, *table(*summary_table(result.summary), left=2), "", *wrap(note)]
+    return [*lines, *table(*tables.summary_table(result.summary), left=2), "", *wrap(note)]
 
 
 def _trial_cells(trial: Trial) -> tuple[object, ...]:
     return trial.status, trial.position, percent(trial.regret, 1), percent(trial.saved)
-
-
-def summary_table(summary: Sequence[Summary]) -> tuple[list[str], list[list[str]]]:
-    return ["mode", "rule", "stops", "mean regret", "worst", "mean saved", "helps", "harms"], [
-        [
-            s.mode,
-            s.rule,
-            f"{s.stops} of {s.runs}",
-            percent(s.mean_regret, 1),
-            percent(s.worst_regret, 1),
-            percent(s.mean_saved),
-            str(s.helps),
-            str(s.harms),
-        ]
-        for s in summary
-    ]
 
 
 def watch_line(result: ScanResult) -> str:

@@ -3,7 +3,6 @@
 import os
 import shlex
 from collections.abc import Sequence
-from statistics import median
 
 from specstop.analysis.results import FitResult, ScanResult
 from specstop.analysis.survey import SurveyResult
@@ -178,105 +177,8 @@ def next_step(result: ScanResult) -> str:
     )
 
 
-def comparison_table(runs: Sequence[ScanResult]) -> tuple[list[str], list[list[object]]]:
-    header = ["run", "unit", "I", "II", "III", "verdict", "keep", "peak", "regret"]
-    rows: list[list[object]] = []
-    for name, result in zip(run_names(runs), runs, strict=True):
-        spans = {phase.phase: span(phase.first, phase.last) for phase in result.phases}
-        choices = [result.verdict.position, result.peak and result.peak.position]
-        regret = percent(result.validation.regret if result.validation else None, 1)
-        rows.append(
-            [
-                name,
-                result.unit,
-                *map(spans.get, PHASE_MEANINGS),
-                result.verdict.status,
-                *choices,
-                regret,
-            ]
-        )
-    return header, rows
-
-
-def run_names(runs: Sequence[FitResult]) -> list[str]:
-    """Without the folders that all of them share at either end."""
-    paths = [result.run.removesuffix(".jsonl").split("/") for result in runs]
-    for end in (0, -1):
-        while min(map(len, paths)) > 1 and len({path[end] for path in paths}) == 1:
-            paths = [path[:-1] if end else path[1:] for path in paths]
-    return ["/".join(path) for path in paths]
-
-
-def layer_table(results: Sequence[FitResult]) -> tuple[list[str], list[list[object]]]:
-    """Each matrix at its last checkpoint."""
-    header = ["matrix", "shape", "α", "±", "heavy", "weighted α", "stable rank", "outliers"]
-    rows: list[list[object]] = []
-    for result in results:
-        row, fit = result[-1], result[-1].fit
-        law = (
-            [number(fit.alpha), f"{fit.alpha_se:.2f}", yes_no(fit.heavy_tailed)]
-            if fit
-            else [None] * 3
-        )
-        figures = [number(row.alpha_weighted), number(row.stable_rank), row.above_shuffled]
-        rows.append([result.matrix.name, shape(result.matrix), *law, *figures])
-    return header, rows
-
-
-def phase_table(result: ScanResult) -> tuple[list[str], list[list[str]]]:
-    header = ["phase", f"{result.unit}s", "median α", "x_min", INDICATOR, "heavy-tailed"]
-    rows = []
-    for phase in result.phases:
-        own = [row for row in result if row.phase == phase.phase]
-        fits = [row.fit for row in own if row.fit]
-        values = [row.indicator.value for row in own if row.indicator]
-        rows.append(
-            [
-                f"{phase.phase:<3} {PHASE_MEANINGS[phase.phase]}",
-                span(phase.first, phase.last),
-                number(median(fit.alpha for fit in fits) if fits else None),
-                number(median(fit.x_min for fit in fits) if fits else None),
-                signed(median(values) if values else None),
-                f"{sum(fit.heavy_tailed for fit in fits)} of {len(own)}",
-            ]
-        )
-    return header, rows
-
-
-def checkpoint_table(result: ScanResult) -> tuple[list[str], list[list[object]]]:
-    header = [result.unit, "phase", "α", "x_min", "n_tail", "heavy", "d*", "d̃", INDICATOR]
-    rows: list[list[object]] = []
-    for row in result:
-        if (fit := row.fit) is None:
-            rows.append([row.position, row.phase, f"no fit: {row.no_fit}"])
-            continue
-        found = row.indicator
-        fixed = (
-            [number(found.threshold), number(found.ks), signed(found.value)]
-            if found
-            else [None] * 3
-        )
-        free = [number(fit.alpha), number(fit.x_min), fit.n_tail, yes_no(fit.heavy_tailed)]
-        rows.append([row.position, row.phase, *free, *fixed])
-    return header, rows
-
-
 def yes_no(value: bool) -> str:
     return "yes" if value else "no"
-
-
-def ranking_table(result: SurveyResult) -> tuple[list[str], list[list[object]]]:
-    header = ["rank", "matrix", "verdict", result.unit, "heavy-tailed", "unsteadiness", "last α"]
-    rows: list[list[object]] = []
-    for entry in result.matrices:
-        verdict, fit = entry.scan.verdict, entry.scan[-1].fit
-        figures = [
-            percent(entry.heavy_share),
-            number(entry.unsteadiness),
-            number(fit.alpha if fit else None),
-        ]
-        rows.append([entry.rank, entry.name, verdict.status, verdict.position, *figures])
-    return header, rows
 
 
 def survey_findings(result: SurveyResult) -> list[str]:

@@ -26,7 +26,7 @@ EPSILON = 1e-6
 
 @dataclass(frozen=True)
 class Look:
-    """One test for memorising. `step` is the drop in ln(loss) where a pass begins."""
+    """One test for memorising. `step` is the share by which the loss drops where a pass begins."""
 
     time: float
     passes: float
@@ -167,7 +167,9 @@ class Curve:
         before, last = (self._mean(self.passes, t - n * span, t - (n - 1) * span) for n in (2, 1))
         fall = math.log(before / last) / span
         limit = max(LEAST_STEP, EARLY_STEP / t, sigmas * error, OF_FALL * fall)
-        self.looks.append(look := Look(self.now, t, float(fit[3]), error, limit))
+        self.looks.append(
+            look := Look(self.now, t, -math.expm1(-fit[3]), error, -math.expm1(-limit))
+        )
         if look.step > limit and not self.sign:
             self.sign = Sign("memorising", self.now, self.time_of(t // 1), look)
 

@@ -22,7 +22,7 @@ HEAVY_ALPHA = 3.0
 DOMINANCE = 10.0  # a square random matrix has about 6
 RESHAPED = 0.1
 SETTLED = 0.03
-MATURITY = 8.0
+MATURITY = 10.0
 X_MIN_RISE, ALPHA_RISE = 1.25, 1.03
 
 
@@ -37,6 +37,10 @@ class _Seen:
     @property
     def alpha(self) -> float:
         return min(self.fit.alpha, self.profile.alpha)
+
+    @property
+    def tailed(self) -> bool:
+        return self.alpha < HEAVY_ALPHA and self.profile.dominance >= DOMINANCE
 
 
 class Phases:
@@ -57,7 +61,7 @@ class Phases:
         self._fixed = settings.fixed_x_min
         self._x_mins: list[float] = []  # of Phase II, sorted
         self._still: list[_Seen] = []
-        self._second_time = math.inf
+        self._tail_time = math.inf
         self._bounds: tuple[Floats, Floats] | None = None
 
     @property
@@ -73,6 +77,8 @@ class Phases:
         row = np.array([1, math.log(time), papers_tail, *point.profile.shape])
         sums = np.outer(row, row) + (usable[-1].sums if usable else 0)
         usable.append(now := _Seen(len(self.movements) - 1, time, fit, point.profile, sums))
+        if now.tailed:
+            self._tail_time = min(self._tail_time, time)
         self.saturated = self.obstacle = None
         self.window = [seen.index for seen in usable[-STREAK:]]
         if len(usable) >= STREAK:
@@ -92,9 +98,9 @@ class Phases:
         elif self.frozen_since is None:
             self.frozen_since = before.index
 
-        tailed = all(s.alpha < HEAVY_ALPHA and s.profile.dominance >= DOMINANCE for s in streak)
+        tailed = all(seen.tailed for seen in streak)
         if self.second is None and tailed and now.alpha >= 0.9 * first.alpha:
-            self.second, self._second_time = first.index, first.time
+            self.second = first.index
             self._x_mins = sorted([first.fit.x_min, before.fit.x_min])
         if self.second is not None and self.third is None:
             insort(self._x_mins, now.fit.x_min)
@@ -115,7 +121,7 @@ class Phases:
                 # The paper's runs went on improving while a power law with α near 2.5 stood still.
                 self.obstacle = "tail"
                 self._still.append(now)
-            elif now.time < MATURITY * self._second_time:
+            elif now.time < MATURITY * self._tail_time:
                 self.obstacle = "soon"
             elif self.frozen_since is None:
                 self.saturated = "plateau"

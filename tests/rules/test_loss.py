@@ -15,7 +15,7 @@ def test_a_planted_step_is_measured_and_the_last_whole_pass_is_kept():
     verdict = decide(losses(drop=0.3))
     assert (verdict.reason_code, verdict.position, verdict.path) == ("memorising", 400, None)
     assert 400 <= verdict.known_at <= 450
-    assert verdict.figure.value == pytest.approx(0.3, rel=0.1)
+    assert verdict.figure.value == pytest.approx(1 - np.exp(-0.3), rel=0.1)
     assert decide(losses(12, drop=0.3, since=6)).position in (1200, 1400)
     assert decide(losses(drop=0.01)).reason_code == "not_memorising"
 

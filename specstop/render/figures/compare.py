@@ -11,7 +11,7 @@ from specstop.analysis.results import ScanResult
 from specstop.render.figures import style
 from specstop.render.figures.scan import loss_curves
 from specstop.render.figures.style import floats, line, literal
-from specstop.render.wording import run_names
+from specstop.render.tables import run_names
 
 LABELS = (
     "α, with 95%",
