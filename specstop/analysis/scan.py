@@ -19,6 +19,7 @@ from specstop.rules import EVIDENCE
 from specstop.rules.curve import EPSILON
 from specstop.rules.replay import Replay
 from specstop.rules.verdict import Verdict
+from specstop.runs.discovery import Run
 from specstop.runs.storage import PathLike
 
 
@@ -46,8 +47,21 @@ def scan(
     results: Results[ScanResult] = Results()
     for history in histories:
         result = scan_result(outline(source, history, left_out(failed)), Replay(history).catch_up())
+        result = _named(result, source.run) if source.bare and source.run else result
         results.append(with_validation(result.whole(), source, history))
     return results if source.request.patterns else results[0]
+
+
+def _named(result: ScanResult, run: Run) -> ScanResult:
+    """A checkpoint that could not be read can still be kept."""
+    saves = {
+        c.stamp.step: c.path for c in run.candidates if c.numbered and c.stamp.step is not None
+    }
+    if not saves or result.unit != "step" or (wanted := result.verdict.position) is None:
+        return result
+    before = [step for step in saves if step <= wanted and result.verdict.reason_code == "diverged"]
+    step = min(before or saves, key=lambda step: abs(step - wanted))
+    return replace(result, verdict=replace(result.verdict, position=step, path=saves[step]))
 
 
 def scan_rows(replay: Replay) -> Rows:

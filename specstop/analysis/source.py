@@ -46,29 +46,36 @@ class Source:
 
     def refresh(self, growing: bool = False) -> "Source":
         """Read what is new or rewritten. With `growing`, a job may be writing."""
-        rule, self.notes = RULES[self.options.settings.rule], []
+        self.notes = []
         try:
             if self.is_log:
                 self._from_log()
             else:
                 self._from_files(growing)
         except (NoCheckpointsError, CheckpointError, MatrixError) as error:
-            absent = type(error) is NoCheckpointsError and not self.options.read.glob
-            excused = (
-                self.request.is_default and rule.works_without_weights
-                if absent
-                else not rule.reads_weights
-            )
-            if self.histories or not (
-                self.request.record and excused and self._from_record(growing)
-            ):
-                raise
-            self.notes += [] if absent else [f"The weights are left out: {error.message}"]
+            self._do_without_weights(error, growing)
         else:
             self.bare = None
             if self.request.record and self.histories:
                 self._add_record(growing)
         return self
+
+    def _do_without_weights(self, error: SpecstopError, growing: bool) -> None:
+        """Go by the training record alone where that is what was asked for, or raise the error."""
+        rule, request = RULES[self.options.settings.rule], self.request
+        absent = type(error) is NoCheckpointsError and not self.options.read.glob
+        if self.histories or not (request.record and rule.works_without_weights):
+            raise error
+        if request.is_default if absent else not rule.reads_weights:
+            if self._from_record(growing):
+                self.notes += [] if absent else [f"The weights are left out: {error.message}"]
+                return
+        elif (
+            isinstance(error, MatrixError) and request.is_default and without_weights(self.location)
+        ):
+            hint = f"{error.hint} Or pass --rule loss, which needs no matrix."
+            raise MatrixError(error.message, hint) from None
+        raise error
 
     def _add_record(self, growing: bool) -> None:
         history = max(self.histories.values(), key=lambda history: len(history.points))

@@ -75,7 +75,7 @@ def _merged(layer: Any, inner: str) -> Any:
     except Exception as error:  # each adapter has errors of its own
         raise MatrixError(
             f"has an adapter that PEFT cannot merge ({cause(error)[:120]}).",
-            "pick a matrix that it does not adapt, or pass rule='loss'.",
+            "pick a matrix that it does not adapt.",
         ) from None
 
 

@@ -66,9 +66,12 @@ class Tracker:
                     model.read(self._target)
             if frozen := model.remark_if_frozen(self._target):
                 self.notes += (frozen,)
-        except MatrixError:
-            if matrix or RULES[options.settings.rule].reads_weights:
+        except MatrixError as error:
+            if matrix:
                 raise
+            if RULES[options.settings.rule].reads_weights:
+                hint = f"{error.hint} Or pass rule='loss', which needs no matrix."
+                raise MatrixError(error.message, hint) from None
             self._target, self._notes = STAND_IN, ()
             self.matrix = replace(NO_MATRIX, name=STAND_IN.key, key=STAND_IN.key, shape=(1, 1))
         self._log = (

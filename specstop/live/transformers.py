@@ -58,6 +58,8 @@ class SpecstopCallback(Observer, TrainerCallback):
             if key.startswith("specstop(") or key == type(self).__name__:
                 entries += stored[key] if isinstance(stored[key], list) else [stored[key]]
         own = [e["attributes"]["_saved"] for e in entries if e["args"]["matrix"] == self._matrix]
+        if own and isinstance(stored.get(type(self).__name__), dict):
+            del stored[type(self).__name__]
         return own[-1] if own else None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -36,7 +36,7 @@ PHASE_MEANINGS = {"I": "exploration", "II": "stable heavy tail", "III": "saturat
 
 def describe_run(result: FitResult) -> str:
     if not len(result):
-        return "a training record, with no checkpoints"
+        return "a training record alone"
     text = plural(len(result), "checkpoint")
     first, last = result[0].position, result[-1].position
     if first is not None:
@@ -151,7 +151,9 @@ def next_step(result: ScanResult) -> str:
     if metric and metric.better is not None:
         better = f"{unit} {metric.better}, which {metric.metric} shows to be clearly better"
     keep = better or (
-        "this checkpoint" if len(result) else f"the checkpoint nearest to {unit} {verdict.position}"
+        "this checkpoint"
+        if len(result) or verdict.path
+        else f"the checkpoint nearest to {unit} {verdict.position}"
     )
     known = (
         ""

@@ -170,7 +170,7 @@ class Curve:
         self.looks.append(
             look := Look(self.now, t, -math.expm1(-fit[3]), error, -math.expm1(-limit))
         )
-        if look.step > limit and not self.sign:
+        if look.step > look.limit and not self.sign:
             self.sign = Sign("memorising", self.now, self.time_of(t // 1), look)
 
     def time_of(self, passes: float) -> float:

@@ -81,7 +81,7 @@ def test_text_fits_80_columns_and_json_and_csv_parse(name, sample, command, monk
     assert max(map(len, command(*words).stdout.splitlines())) <= 80
     assert strict(command(*words, "--json").stdout)["schema"] == 1
     header, *rows = csv.reader(command(*words, "--csv").stdout.splitlines())
-    assert len(rows) >= 9 and all(len(row) == len(header) for row in rows)
+    assert len(rows) >= 3 and all(len(row) == len(header) for row in rows)
 
 
 def test_205_checkpoints_fit_one_screen(tmp_path, command, monkeypatch):

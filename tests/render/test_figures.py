@@ -45,15 +45,14 @@ def test_the_calibration_figure_marks_c(command, tmp_path):
 
 def test_the_scan_figure_draws_the_results_numbers(sample):
     result = specstop.scan(sample)
-    alpha, _, _, indicator, loss, accuracy = scan_figure(result).axes
+    alpha, _, _, indicator, movement, drop, loss = scan_figure(result).axes
     assert list(alpha.lines[0].get_ydata()) == [row.fit.alpha for row in result]
     marks = {line.get_label().split(":")[0][:12]: line.get_xdata()[0] for line in indicator.lines}
-    assert (marks["recommended"], marks["paper's peak"]) == (
-        result.verdict.position,
-        result.peak.position,
-    )
-    assert marks["window"] == result.window[0]
-    assert (loss.get_ylabel(), accuracy.get_ylabel(), len(alpha.patches)) == ("loss", "accuracy", 3)
+    assert (marks["recommended"], marks["paper's peak"]) == (result.verdict.position, result.peak.position)
+    for axes, verdict in ((drop, result.verdict), (movement, result.evidence["window"])):
+        drawn = zip(*(line.get_ydata() / 100 for line in axes.lines[:2]), strict=True)
+        assert pytest.approx((verdict.figure.value, verdict.figure.limit)) in list(drawn)
+    assert (loss.get_ylabel(), len(alpha.patches)) == ("loss", 3)
 
 
 @pytest.mark.parametrize("shape", [(300, 300), (200, 600)])

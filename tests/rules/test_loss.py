@@ -104,3 +104,10 @@ def test_with_checkpoints_it_stops_at_one_and_names_one(tmp_path):
 
 def test_a_figure_never_reads_as_its_limit():
     assert str(Figure("movement", 0.13996, 0.14)) == "13.996% (limit 14.000%)"
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_stop_is_the_first_look_whose_figure_exceeds_its_limit(seed):
+    found = replay({}, losses(12, drop=0.25, noise=0.15, seed=seed))
+    first = next(look for look in found.past.curve.looks if look.step > look.limit)
+    assert found.verdict().known_at == first.time

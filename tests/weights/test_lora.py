@@ -1,3 +1,5 @@
+import shutil
+
 import peft
 import pytest
 import torch
@@ -6,7 +8,7 @@ import transformers
 import specstop
 from experiments.sweep.tiny import build
 from specstop.errors import MatrixError
-from tests.support.planted import squared_singular_values
+from tests.support.planted import losses, squared_singular_values, write_state
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "vocab_size": 20}
@@ -134,3 +136,14 @@ def test_torchs_own_attention(tmp_path):
     monitor.update(1)
     v = model.merge_and_unload().self_attn.in_proj_weight[64:]
     assert same(read()[0], v) and same(monitor.latest, v)
+
+
+def test_without_its_base_the_loss_still_names_a_checkpoint(tmp_path):
+    adapted(tmp_path)
+    (tmp_path / "base").rename(tmp_path / "moved")
+    run = write_state(tmp_path / "run", losses(drop=0.3))
+    shutil.copytree(run / "checkpoint-5", run / "checkpoint-410")
+    with pytest.raises(MatrixError, match="--rule loss"):
+        specstop.scan(run)
+    verdict = specstop.scan(run, rule="loss").verdict
+    assert (verdict.reason_code, verdict.path) == ("memorising", "checkpoint-410")
