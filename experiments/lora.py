@@ -1,10 +1,11 @@
 """A LoRA fine-tune that the callback stops with no validation set: python -m experiments.lora
 
-A second training, to its end and with a validation set, shows what that would have chosen.
+Afterwards, held-out text shows which of the saved adapters a validation set would have chosen.
 """
 
 import tempfile
 from contextlib import chdir
+from pathlib import Path
 
 import peft
 import torch
@@ -13,54 +14,43 @@ import transformers
 from experiments.train import DATA
 from specstop.live.transformers import SpecstopCallback
 
-MODEL, EXAMPLES, HELD_OUT, LENGTH = "distilbert/distilgpt2", 256, 128, 24
-
-
-def train(folder: str, callbacks: list, validate: bool) -> transformers.Trainer:
-    transformers.set_seed(0)
-    torch.set_flush_denormal(True)
-    text = (DATA / "tiny-shakespeare.txt").read_text()[:60_000]
-    tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(text, verbose=False)["input_ids"]
-    spans = torch.tensor(tokens[: (EXAMPLES + HELD_OUT) * LENGTH]).view(-1, LENGTH)
-    data = [{"input_ids": span, "labels": span} for span in spans[torch.randperm(len(spans))]]
-    adapter = peft.LoraConfig(
-        r=128, lora_alpha=256, target_modules="all-linear", fan_in_fan_out=True
-    )
-    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(MODEL), adapter)
-    args = transformers.TrainingArguments(
-        folder,
-        num_train_epochs=6,
-        learning_rate=5e-4,
-        logging_steps=1,
-        lr_scheduler_type="constant",
-        save_strategy="epoch",
-        save_total_limit=1,
-        eval_strategy="epoch" if validate else "no",
-        label_names=["labels"],
-        use_cpu=True,
-        disable_tqdm=True,
-    )
-    trainer = transformers.Trainer(
-        model,
-        args,
-        train_dataset=data[:EXAMPLES],
-        eval_dataset=data[EXAMPLES:],
-        callbacks=callbacks,
-    )
-    trainer.remove_callback(transformers.PrinterCallback)
-    trainer.train()
-    return trainer
+MODEL, EXAMPLES, HELD_OUT, LENGTH, EPOCHS = "distilbert/distilgpt2", 480, 320, 10, 10
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-        stopped = train("out", [SpecstopCallback()], validate=False)
-        print(f"trained for {stopped.state.epoch:g} of 6 epochs", flush=True)
-        log = train("whole", [], validate=True).state.log_history
-        print(
-            "validation loss by epoch:", *(f"{e['eval_loss']:.3f}" for e in log if "eval_loss" in e)
-        )
+    transformers.set_seed(0)
+    torch.set_flush_denormal(True)
+    rows = (DATA / "tatoeba-en-zh.tsv").read_text("utf-8").splitlines()
+    sentences = sorted({row.split("\t")[0] for row in rows})
+    tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(sentences)["input_ids"]
+    spans = torch.tensor([sentence for sentence in tokens if len(sentence) == LENGTH])
+    spans, held_out = spans[torch.randperm(len(spans))][: EXAMPLES + HELD_OUT].split(EXAMPLES)
+    adapter = peft.LoraConfig(
+        r=64, lora_alpha=128, target_modules="all-linear", fan_in_fan_out=True
+    )
+    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(MODEL), adapter)
+    args = transformers.TrainingArguments(
+        "out",
+        num_train_epochs=EPOCHS,
+        per_device_train_batch_size=16,
+        learning_rate=1e-3,
+        logging_steps=1,
+        save_strategy="epoch",
+        use_cpu=True,
+        disable_tqdm=True,
+    )
+    data = [{"input_ids": span, "labels": span} for span in spans]
+    trainer = transformers.Trainer(model, args, train_dataset=data, callbacks=[SpecstopCallback()])
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train()
+    print(f"trained for {trainer.state.epoch:g} of {EPOCHS} epochs")
+    for path in sorted(Path("out").glob("checkpoint-*"), key=lambda path: int(path.name[11:])):
+        peft.set_peft_model_state_dict(model, peft.load_peft_weights(str(path)))
+        with torch.no_grad():
+            losses = [model.eval()(input_ids=part, labels=part).loss for part in held_out.split(32)]
+        print(f"{path}: validation loss {torch.stack(losses).mean():.3f}")
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        main()

@@ -9,7 +9,7 @@ import numpy as np
 
 from specstop.errors import MetricsError, OptionError, SpecstopError
 from specstop.history.history import History
-from specstop.history.lineage import PAUSE_SECONDS
+from specstop.history.lineage import IDLE_SECONDS, PAUSE_SECONDS
 from specstop.history.record import Record
 from specstop.records.alignment import Alignment
 from specstop.records.files import STATE, by_kind, is_trainers_log, listing, logs_in, read_table
@@ -58,13 +58,11 @@ class Logbook:
     ) -> Iterator[tuple[Alignment, list[Entry]]]:
         """Each log in turn. Beside weights, trouble with a file that nobody named is a note."""
         places = [point.place for point in history.points if point.place.position is not None]
+        unit = history.unit if history.points else None
         for group in self.groups:
             try:
-                pace = self.options.steps_per_epoch
                 yield (
-                    Alignment(
-                        self.sheet(group), history.unit if history.points else None, places, pace
-                    ),
+                    Alignment(self.sheet(group), unit, places, self.options.steps_per_epoch),
                     group,
                 )
             except (MetricsError, OptionError) as error:
@@ -125,7 +123,14 @@ def _expand(file: Location, growing: bool) -> list[Entry]:
     return groups[0] if entry.is_dir else [entry]
 
 
-def beside_run(run: Run, history: History, growing: bool) -> list[Entry]:
+def beside_run(run: Run, history: History, growing: bool) -> list[list[Entry]]:
+    """While a job writes, a log that ended long before its first save is an earlier job's."""
+    start = min((p.snapshot.modified for p in history.points), default=0) if growing else 0
+    groups = by_kind(_around(run, history, growing))
+    return [group for group in groups if max(e.modified for e in group) >= start - IDLE_SECONDS]
+
+
+def _around(run: Run, history: History, growing: bool) -> list[Entry]:
     """The logs in the run, in the folder around it, and in its last checkpoint."""
     found = []
     for folder in (*run.earlier, run.folder):

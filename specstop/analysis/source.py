@@ -14,7 +14,7 @@ from specstop.errors import CheckpointError, LogError, MatrixError, OptionError,
 from specstop.history.history import History
 from specstop.history.log import Log, is_log, targets_of
 from specstop.history.snapshot import Snapshot
-from specstop.records.files import by_kind, is_trainers_log
+from specstop.records.files import is_trainers_log
 from specstop.rules import RULES
 from specstop.runs.candidates import Candidate
 from specstop.runs.discovery import NoCheckpointsError, Run, SeveralRunsError, find_run
@@ -80,7 +80,7 @@ class Source:
     def _add_record(self, growing: bool) -> None:
         history = max(self.histories.values(), key=lambda history: len(history.points))
         if self.run:
-            self.logbook.look(by_kind(beside_run(self.run, history, growing)), growing)
+            self.logbook.look(beside_run(self.run, history, growing), growing)
         else:
             self.logbook.look(beside_log(self.location), growing)
         record, _, self.notes = self.logbook.record(history)

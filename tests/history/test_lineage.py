@@ -208,3 +208,13 @@ class Job(RuleBasedStateMachine):
 
 TestJob = Job.TestCase
 TestJob.settings = settings(max_examples=20, stateful_step_count=15)
+
+
+def test_last_weeks_training_log_does_not_end_a_fresh_job(tmp_path, command):
+    rows = "".join(f"{t},{loss}\n" for _, t, loss, _ in losses(drop=0.3).tolist())
+    (log := write_run(tmp_path, paper_run(range(1, 5), 16)) / "metrics.csv").write_text(
+        "epoch,loss\n" + rows
+    )
+    command("watch", tmp_path, "--timeout", 0.05)
+    os.utime(log, (time.time() - WEEK,) * 2)
+    command("watch", tmp_path, "--timeout", 0.05, status=1)

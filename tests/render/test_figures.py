@@ -48,7 +48,10 @@ def test_the_scan_figure_draws_the_results_numbers(sample):
     alpha, _, _, indicator, movement, drop, loss = scan_figure(result).axes
     assert list(alpha.lines[0].get_ydata()) == [row.fit.alpha for row in result]
     marks = {line.get_label().split(":")[0][:12]: line.get_xdata()[0] for line in indicator.lines}
-    assert (marks["recommended"], marks["paper's peak"]) == (result.verdict.position, result.peak.position)
+    assert (marks["recommended"], marks["paper's peak"]) == (
+        result.verdict.position,
+        result.peak.position,
+    )
     for axes, verdict in ((drop, result.verdict), (movement, result.evidence["window"])):
         drawn = zip(*(line.get_ydata() / 100 for line in axes.lines[:2]), strict=True)
         assert pytest.approx((verdict.figure.value, verdict.figure.limit)) in list(drawn)
