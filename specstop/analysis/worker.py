@@ -6,6 +6,8 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from specstop.analysis.options import WorkOptions
 from specstop.errors import CheckpointError, MatrixError, SpecstopError
 from specstop.execution.resources import usable_cores
@@ -95,11 +97,13 @@ def _split(job: Job, count: int) -> list[Job]:
 
 def read_batch(batch: Batch) -> list[Snapshot]:
     done: list[Snapshot] = []
-    waiting: dict[int, list[tuple[Snapshot, Floats]]] = defaultdict(list)
+    waiting: dict[int, list[Snapshot]] = defaultdict(list)
+    grams: dict[int, Floats] = {}  # for each width, a stack that is filled in place
 
     def solve_waiting(width: int) -> None:
-        snapshots, grams = zip(*waiting.pop(width), strict=True)
-        for snapshot, values in zip(snapshots, solve(grams), strict=True):
+        snapshots, stack = waiting.pop(width), grams.pop(width)
+        for snapshot, values in zip(snapshots, solve(stack[: len(snapshots)]), strict=True):
+            assert snapshot.matrix
             done.append(replace(snapshot, eigenvalues=denoise(values, snapshot.matrix.shape)))
 
     for job in batch.jobs:
@@ -118,7 +122,10 @@ def read_batch(batch: Batch) -> list[Snapshot]:
                     values = eigenvalues_on(batch.device, weight)
                     done.append(replace(described, eigenvalues=values))
                     continue
-                waiting[width].append((described, gram(weight)))
+                if width not in grams:
+                    grams[width] = np.empty((GIL_THRESHOLD // width + 1, width, width))
+                gram(weight, grams[width][len(waiting[width])])
+                waiting[width].append(described)
                 del weight
             except (CheckpointError, MatrixError) as error:
                 done.append(_failed(snapshot, error))

@@ -1,14 +1,13 @@
 """Results as JSON documents. Keys may be added here, never removed or renamed."""
 
+from __future__ import annotations
+
 import json
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from specstop.analysis.backtest import BacktestResult
-from specstop.analysis.compare import CompareResult
-from specstop.analysis.matrices import Listed
 from specstop.analysis.results import (
     FURTHER_TESTS,
     MEASURES,
@@ -17,9 +16,14 @@ from specstop.analysis.results import (
     ScanResult,
     Training,
 )
-from specstop.analysis.survey import SurveyResult
 from specstop.rules.verdict import Verdict
-from specstop.spectral.calibration import Calibration
+
+if TYPE_CHECKING:
+    from specstop.analysis.backtest import BacktestResult
+    from specstop.analysis.compare import CompareResult
+    from specstop.analysis.matrices import Listed
+    from specstop.analysis.survey import SurveyResult
+    from specstop.spectral.calibration import Calibration
 
 SCHEMA = 1
 Document = dict[str, Any]

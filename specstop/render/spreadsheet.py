@@ -1,24 +1,29 @@
 """Results as CSV. The columns do not depend on the data."""
 
+from __future__ import annotations
+
 import csv
 import io
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from itertools import product
+from typing import TYPE_CHECKING
 
-from specstop.analysis.backtest import BacktestResult
-from specstop.analysis.compare import CompareResult
-from specstop.analysis.matrices import Listed
 from specstop.analysis.results import FURTHER_TESTS, MEASURES, Checkpoint, FitResult, ScanResult
-from specstop.analysis.survey import SurveyResult
 from specstop.render import wording
 from specstop.render.text import safe
 from specstop.rules.verdict import Figure
-from specstop.spectral.calibration import Calibration
 from specstop.spectral.indicator import Indicator
 from specstop.spectral.tail import Comparison, TailFit
 from specstop.weights.names import layer_of
 from specstop.weights.selection import MatrixInfo
+
+if TYPE_CHECKING:
+    from specstop.analysis.backtest import BacktestResult
+    from specstop.analysis.compare import CompareResult
+    from specstop.analysis.matrices import Listed
+    from specstop.analysis.survey import SurveyResult
+    from specstop.spectral.calibration import Calibration
 
 Row = dict[str, object]
 CHECKPOINT_COLUMNS = ("path", "position", "epoch", "step", "n_eigenvalues", "lambda_max")

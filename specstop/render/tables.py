@@ -1,13 +1,18 @@
 """The tables of a result, as a header and rows, for the terminal, the report and a notebook."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from statistics import median
+from typing import TYPE_CHECKING
 
 from specstop.analysis.results import FitResult, ScanResult
-from specstop.analysis.survey import SurveyResult
 from specstop.render.text import number, percent, signed, span
 from specstop.render.wording import INDICATOR, PHASE_MEANINGS, shape, yes_no
 from specstop.rules.backtest import Summary
+
+if TYPE_CHECKING:
+    from specstop.analysis.survey import SurveyResult
 
 
 def comparison_table(runs: Sequence[ScanResult]) -> tuple[list[str], list[list[object]]]:

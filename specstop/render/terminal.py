@@ -1,14 +1,13 @@
 """Each command's result as lines of text."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import click
 
-from specstop.analysis.backtest import BacktestResult
-from specstop.analysis.compare import CompareResult
-from specstop.analysis.matrices import Listed
 from specstop.analysis.results import Checkpoint, FitResult, ScanResult
-from specstop.analysis.survey import SurveyResult
 from specstop.render import tables, wording
 from specstop.render.charts import charts
 from specstop.render.text import (
@@ -27,6 +26,12 @@ from specstop.rules.backtest import METHODS, MODES, Trial
 from specstop.rules.peak import PLATEAU_NOTE
 from specstop.spectral.calibration import POOLED_QUANTILE, Calibration
 from specstop.weights.names import NAME
+
+if TYPE_CHECKING:
+    from specstop.analysis.backtest import BacktestResult
+    from specstop.analysis.compare import CompareResult
+    from specstop.analysis.matrices import Listed
+    from specstop.analysis.survey import SurveyResult
 
 COLOURS = {"stop": "green", "continue": "cyan", "inconclusive": "yellow"}
 

@@ -1,15 +1,20 @@
 """The sentences about a result, shared by the terminal and the report."""
 
+from __future__ import annotations
+
 import os
 import shlex
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from specstop.analysis.results import FitResult, ScanResult
-from specstop.analysis.survey import SurveyResult
 from specstop.render.text import number, percent, plural, signed, span
 from specstop.rules import EVIDENCE
 from specstop.rules.verdict import Status
 from specstop.weights.selection import MatrixInfo
+
+if TYPE_CHECKING:
+    from specstop.analysis.survey import SurveyResult
 
 INDICATOR = "d* − d̃"
 NEXT_IF_INCONCLUSIVE = {

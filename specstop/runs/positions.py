@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import lru_cache
 from itertools import pairwise
 
 SUFFIX = re.compile(
@@ -87,6 +88,7 @@ def _whole(value: float | None) -> float | None:
     return int(value) if value is not None and value == int(value) else value
 
 
+@lru_cache(maxsize=2**14)
 def spelled_out(name: str) -> str:
     """A name without its suffix or the mark of a copy, and with 10k or 1,000 in plain digits."""
 

@@ -34,21 +34,22 @@ def as_matrix(weight: Any) -> Floats:
     return matrix
 
 
-def gram(w: Any) -> Any:
+def gram(w: Any, out: Floats | None = None) -> Any:
     """The smaller of WᵀW and WWᵀ, for an array or a tensor."""
     with np.errstate(all="ignore"):
-        product = w.T @ w if w.shape[0] >= w.shape[1] else w @ w.T
+        left, right = (w.T, w) if w.shape[0] >= w.shape[1] else (w, w.T)
+        product = left @ right if out is None else np.matmul(left, right, out=out)
         # Every weight enters the trace, and the trace bounds every eigenvalue.
         if not np.isfinite(float(product.trace())):
             raise MatrixError(f"the matrix {NOT_FINITE}.", "use weights from before it diverged.")
     return product
 
 
-def solve(grams: Sequence[Floats]) -> Floats:
+def solve(grams: Sequence[Floats] | Floats) -> Floats:
     """A row of ascending eigenvalues for each of some Gram matrices of one size."""
     if len(grams) == 1 and (values := solve_wide(grams[0])) is not None:
         return values[np.newaxis]
-    stack = grams[0][np.newaxis] if len(grams) == 1 else np.stack(grams)
+    stack = grams[0][np.newaxis] if len(grams) == 1 else np.asarray(grams)
     return np.asarray(np.linalg.eigvalsh(stack), dtype=np.float64)
 
 

@@ -61,9 +61,8 @@ def check_alone(key: str, tensors: Mapping[str, Tensor], attends: bool) -> None:
         module = re.sub(r"(\.linear)?\.(weight|in_proj_weight)$", "", key)
     block = module.rpartition(".")[0] if attends else module
     own_module = wrapped or (attends and key.endswith(".weight"))
-    for other in tensors:
-        if other == key or not other.startswith(f"{block}."):
-            continue
+    start = f"{block}."
+    for other in [other for other in tensors if other.startswith(start) and other != key]:
         if other.startswith(f"{module}."):
             rest = other[len(module) + 1 :]
             unknown = bool(ADAPTER.search(rest) or (own_module and not HARMLESS.fullmatch(rest)))

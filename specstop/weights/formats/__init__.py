@@ -48,8 +48,8 @@ def read_file(file: Window, within: str | None = None) -> Contents:
     if start.startswith(b"PK"):
         with parsing("a zip archive"):
             archive = Archive(file)
-            if any(name.endswith("/data.pkl") for name in archive.names):
-                return torch_save.read_zip(archive, within)
+            if pickled := archive.pickle:
+                return torch_save.read_zip(archive, pickled, within)
             return _flat(read_npz(archive), within)
     if start.startswith((b"\x80", b"L119547037")):  # the second is the magic in protocols 0 and 1
         with parsing("a torch.save file"):

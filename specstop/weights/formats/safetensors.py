@@ -5,7 +5,7 @@ The `safetensors` package reads local files. It cannot fetch a byte range of a r
 
 import json
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -58,16 +58,15 @@ def _local(path: str) -> tuple[dict[str, Tensor], bool]:
             import_module("ml_dtypes")  # which teaches NumPy the type
         return file.get_tensor(key)
 
+    def read(key: str, dtype: str, rows: range, columns: range) -> Floats:
+        block = whole(key, dtype)[rows.start : rows.stop, columns.start : columns.stop]
+        with np.errstate(invalid="ignore"):  # a signalling NaN is reported later, as any other
+            return np.array(block, dtype=np.float64)
+
     def tensor(key: str) -> Tensor:
         listed = file.get_slice(key)
         dtype = _dtype(listed.get_dtype())
-
-        def read(rows: range, columns: range) -> Floats:
-            block = whole(key, dtype)[rows.start : rows.stop, columns.start : columns.stop]
-            with np.errstate(invalid="ignore"):  # a signalling NaN is reported later, as any other
-                return np.array(block, dtype=np.float64)
-
-        return Tensor(tuple(listed.get_shape()), dtype, read)
+        return Tensor(tuple(listed.get_shape()), dtype, partial(read, key, dtype))
 
     return {key: tensor(key) for key in file.offset_keys()}, RANK_MARK in (file.metadata() or ())
 

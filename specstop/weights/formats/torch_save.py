@@ -65,17 +65,16 @@ Index = tuple[dict[str, View], dict[str, float]]
 _recent: deque[tuple[Template, str | None, dict[str, View]]] = deque(maxlen=2)
 
 
-def read_zip(archive: Archive, within: str | None) -> Contents:
-    pickled = next(name for name in archive.names if name.endswith("/data.pkl"))
+def read_zip(archive: Archive, pickled: str, within: str | None) -> Contents:
     folder = pickled.removesuffix("data.pkl")
-    if f"{folder}constants.pkl" in archive.names:
+    if archive.has(f"{folder}constants.pkl"):
         raise CheckpointError(
             "is a TorchScript archive, which holds a program rather than a checkpoint.",
             "save its weights: torch.save(torch.jit.load(path).state_dict(), new_path).",
         )
     data = archive.member(pickled).read()
     marker = f"{folder}byteorder"
-    big = marker in archive.names and archive.member(marker).read(3) == b"big"
+    big = archive.has(marker) and archive.member(marker).read(3) == b"big"
     return _contents(
         _zip_index(data, within),
         lambda key: archive.member(f"{folder}data/{key}"),
