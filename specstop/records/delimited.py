@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, compress, islice
+from itertools import chain, islice
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from specstop.records.numerals import read_cells
 from specstop.records.table import SPLIT_COLUMNS, SPLITS, Column, Rows, Table, plain_name
 
 TITLE_ROWS = 20
-CHUNK = 4096
+CHUNK = 1024
 SEPARATORS = ",;\t|"
 EXTREMES = ("__MIN", "__MAX")  # Weights & Biases adds these to every column
 STARTS_A_NUMBER = re.compile(r"['\s]*[-+−]?\.?\d")
@@ -87,7 +87,9 @@ class _Cells:
             columns = list(zip(*chunk, strict=True))
             for cells in (columns[index] for index in self._places):
                 if all(cells) and "".join(cells).replace(".", "").isdecimal():
-                    return self._store(columns, np.arange(first, first + len(chunk)))
+                    return self._store(
+                        columns, np.arange(first, first + len(chunk), dtype=np.int32)
+                    )
         return self._take_each(chunk, first)
 
     def _take_each(self, chunk: list[list[str]], first: int) -> None:
@@ -124,14 +126,17 @@ class _Cells:
                 for split in set(words.tolist()) - {""}:
                     self._splits[split].append(lines[words == split])
                 continue
-            rows, texts = lines, list(cells)
-            if not all(texts):
-                filled = list(map(bool, texts))
-                rows, texts = lines[filled], list(compress(texts, filled))
+            rows, texts = lines, cells
+            if "" in cells:
+                texts = tuple(filter(None, cells))
+                rows = lines[list(map(bool, cells))] if texts else lines[:0]
             try:
                 if "step" in name and re.search(r"\.\d{3}(,|$)", ",".join(texts)):
                     raise ValueError("these may be thousands")
-                values = np.fromiter(map(float, texts), np.float64, len(texts))
+                if texts and texts[0] == texts[-1] and len(set(texts)) == 1:  # as an epoch often is
+                    values = np.full(len(texts), float(texts[0]))
+                else:
+                    values = np.fromiter(map(float, texts), np.float64, len(texts))
                 self._plain[name, index].append(Column(rows, values))
             except ValueError:
                 odd = self._odd[name, index]
@@ -150,6 +155,6 @@ class _Cells:
                     table.unreadable[name] = str(error)
                     continue
             rows, values = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-            order = np.argsort(rows, kind="stable")
+            order = np.argsort(rows, kind="stable") if key in self._odd else slice(None)
             table.add(name, Column(rows[order], values[order]))
         return table

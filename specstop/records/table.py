@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from specstop.spectral.spectrum import Floats
 
-Rows = NDArray[np.int64]
+Rows = NDArray[np.integer]
 SPLIT_COLUMNS = ("split", "phase", "mode", "stage", "set", "subset")
 SPLITS = {
     **dict.fromkeys(("train", "training", "fit"), "train"),

@@ -5,6 +5,7 @@ The `safetensors` package reads local files. It cannot fetch a byte range of a r
 
 import json
 import math
+from collections import deque
 from functools import lru_cache, partial
 from importlib import import_module
 from typing import Any
@@ -23,14 +24,16 @@ CACHED_HEADER_BYTES = 2**20
 RANK_MARK = "DCP_SHARDING_INFO"
 
 Header = dict[str, tuple[Shape, str, int, int]]
+# The checkpoints of one run have the same header.
+_listed: deque[tuple[bytes, list[tuple[str, Shape, str]]]] = deque(maxlen=2)
 
 
 def read_safetensors(file: Window) -> dict[str, Tensor]:
-    return (_local(file.local_path) if file.local_path else _by_ranges(file))[0]
+    return _read(file)[0]
 
 
 def read_whole_safetensors(file: Window) -> dict[str, Tensor]:
-    tensors, marked = _local(file.local_path) if file.local_path else _by_ranges(file)
+    tensors, marked = _read(file)
     if marked:
         raise MatrixError(
             "is one rank's part of a distributed checkpoint.",
@@ -48,7 +51,15 @@ def saved_offsets(file: Window) -> dict[str, Shape] | None:
     return {key: sizes(place["saved_offsets"]) for key, place in places.items()}
 
 
-def _local(path: str) -> tuple[dict[str, Tensor], bool]:
+def _read(file: Window) -> tuple[dict[str, Tensor], bool]:
+    length = int.from_bytes(file.read_at(0, 8), "little")
+    check_index_size(length, "a header")
+    header = file.read_at(8, length)
+    tensors = _local(file.local_path, header) if file.local_path else _by_ranges(file, header)
+    return tensors, RANK_MARK.encode() in header
+
+
+def _local(path: str, header: bytes) -> dict[str, Tensor]:
     # A mapped file would crash this process if the trainer cut it short.
     file: Any = safe_open(path, "numpy", backend="pread")
 
@@ -63,23 +74,21 @@ def _local(path: str) -> tuple[dict[str, Tensor], bool]:
         with np.errstate(invalid="ignore"):  # a signalling NaN is reported later, as any other
             return np.array(block, dtype=np.float64)
 
-    def tensor(key: str) -> Tensor:
-        listed = file.get_slice(key)
-        dtype = _dtype(listed.get_dtype())
-        return Tensor(tuple(listed.get_shape()), dtype, partial(read, key, dtype))
-
-    return {key: tensor(key) for key in file.offset_keys()}, RANK_MARK in (file.metadata() or ())
+    listing = next((known for its, known in _listed.copy() if its == header), None)
+    if listing is None:
+        slices = ((key, file.get_slice(key)) for key in file.offset_keys())
+        listing = [(key, tuple(s.get_shape()), _dtype(s.get_dtype())) for key, s in slices]
+        _listed.extend([(header, listing)] if len(header) <= CACHED_HEADER_BYTES else [])
+    return {key: Tensor(shape, dtype, partial(read, key, dtype)) for key, shape, dtype in listing}
 
 
 def _dtype(code: str) -> str:
     return DTYPES.get(code) or KINDS.get(code[0], code[0].lower()) + code[1:].lower()
 
 
-def _by_ranges(file: Window) -> tuple[dict[str, Tensor], bool]:
-    length = int.from_bytes(file.read_at(0, 8), "little")
-    check_index_size(length, "a header")
-    parse = _header if length <= CACHED_HEADER_BYTES else _header.__wrapped__
-    header = parse(text := file.read_at(8, length))
+def _by_ranges(file: Window, text: bytes) -> dict[str, Tensor]:
+    length = len(text)
+    header = (_header if length <= CACHED_HEADER_BYTES else _header.__wrapped__)(text)
     data = file.part(8 + length, max((end for *_, end in header.values()), default=0))
 
     def tensor(shape: Shape, dtype: str, start: int, end: int) -> Tensor:
@@ -88,10 +97,10 @@ def _by_ranges(file: Window) -> tuple[dict[str, Tensor], bool]:
 
         return Tensor(shape, dtype, read)
 
-    return {key: tensor(*entry) for key, entry in header.items()}, RANK_MARK.encode() in text
+    return {key: tensor(*entry) for key, entry in header.items()}
 
 
-@lru_cache(maxsize=2)  # the checkpoints of one run have the same header
+@lru_cache(maxsize=2)
 def _header(text: bytes) -> Header:
     header: Header = {}
     for key, entry in json.loads(text).items():
