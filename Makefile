@@ -8,7 +8,7 @@ demo: $(VENV)/.with-core
 	$(BIN)/specstop scan sample_checkpoints/
 
 test: $(VENV)/.with-test
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
 test-browser: $(VENV)/.with-test $(VENV)/.with-browser
 	$(BIN)/pytest -q -m browser tests/render

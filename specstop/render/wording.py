@@ -32,6 +32,7 @@ LIMITS_OF_TRUST = (
     "If you have validation data, use it: early stopping by validation loss does better.",
     "Memorising shows only after two passes, in a loss that is logged several times a pass. "
     "A model can overfit without that sign, and can go on improving with it.",
+    "The data must be shuffled for each pass: a fixed order can look like memorising.",
     "A stop from the spectrum alone marks a plateau, not overfitting.",
     "We tested small models and small public projects. Run `backtest` on your own runs before "
     "you let it stop a job.",

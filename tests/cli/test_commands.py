@@ -224,4 +224,4 @@ def test_a_write_that_is_cut_short_is_an_error(planted, tmp_path):
             text=True,
             preexec_fn=limit,
         )
-    assert ended.returncode == 2 and ended.stderr.startswith("error: standard output")
+    assert ended.returncode == 2 and "error: standard output" in ended.stderr

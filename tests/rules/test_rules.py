@@ -73,9 +73,9 @@ def test_a_slower_run_stops_later_and_a_run_that_still_moves_goes_on():
 
 
 def test_a_lull_soon_after_the_tail_has_formed_is_no_stop():
-    status, _, second, third = outline(settling(2, 200))
-    assert status == "stop" and third >= 4 * second
-    early = replay(settling(2, 8 * second - 1)).verdict()
+    # α is below 3 from epoch 3 on, and the shape is still from about epoch 20.
+    assert replay(settling(2, 200)).verdict().known_at == 30
+    early = replay(settling(2, 29)).verdict()
     assert early.status == "continue" and "too soon" in early.reason
 
 
