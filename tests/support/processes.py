@@ -1,5 +1,6 @@
 """Child processes and servers on loopback."""
 
+import signal
 import socket
 import subprocess
 import sys
@@ -16,10 +17,15 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def _heed_ctrl_c():
+    """A shell starts its background jobs with SIGINT ignored, and children inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @contextmanager
 def python(*words, **options):
     with subprocess.Popen(
-        [sys.executable, *map(str, words)], cwd=ROOT, text=True, **options
+        [sys.executable, *map(str, words)], cwd=ROOT, text=True, preexec_fn=_heed_ctrl_c, **options
     ) as child:
         try:
             yield child
