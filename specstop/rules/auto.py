@@ -1,6 +1,5 @@
 """The default: the training loss first, then the spectrum unless the record objects."""
 
-import math
 from dataclasses import replace
 
 from specstop.rules.loss import Loss
@@ -31,6 +30,7 @@ class Auto(Rule):
         window = Window().decide(past)
         if not past.curve.times:
             return window
+        keep = past.curve.best_time
         if window.should_stop:
             if not (objection := _objection(past)):
                 return window
@@ -38,10 +38,8 @@ class Auto(Rule):
             plateau = "The spectrum has saturated, which alone would be a stop."
             cautions = (plateau, *loss.cautions)
             verdict = past.verdict(Status.CONTINUE, "still_learning", reason)
-            keep = past.curve.lowest_at if past.curve.has_risen else math.inf
             return replace(past.keeping(verdict, keep), cautions=cautions, figure=figure)
         if loss.status is Status.INCONCLUSIVE and window.status is Status.CONTINUE:
-            keep = past.curve.lowest_at if past.curve.has_risen else math.inf
             return replace(past.keeping(window, keep), window=None, cautions=loss.cautions)
         return loss
 

@@ -141,6 +141,11 @@ class Curve:
     def has_risen(self) -> bool:
         return self.level > RISEN * self.lowest + self.first / 20
 
+    @property
+    def best_time(self) -> float:
+        """Where to keep a checkpoint without a stop: the latest, unless the loss has risen."""
+        return self.lowest_at if self.has_risen else math.inf
+
     def _look(self, t: float) -> None:
         first = min(
             bisect_left(self.passes, min(t / 2, t - 1.6) + EPSILON), len(self.passes) - ENOUGH

@@ -57,9 +57,8 @@ class Loss(Rule):
             cautions.append(
                 f"The training loss is {curve.level / curve.lowest - 1:.0%} above its lowest."
             )
-            verdict = past.keeping(verdict, curve.lowest_at)
-        elif status is Status.CONTINUE:
-            verdict = past.keeping(verdict, math.inf)
+        if curve.has_risen or status is Status.CONTINUE:
+            verdict = past.keeping(verdict, curve.best_time)
         return replace(verdict, cautions=tuple(cautions), figure=look.figure if look else None)
 
 

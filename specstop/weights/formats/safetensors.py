@@ -44,17 +44,20 @@ def read_whole_safetensors(file: Window) -> dict[str, Tensor]:
 
 def saved_offsets(file: Window) -> dict[str, Shape] | None:
     """Where each tensor lies in the whole, if the file says that it is one rank's part."""
-    length = int.from_bytes(file.read_at(0, 8), "little")
-    if RANK_MARK.encode() not in (header := file.read_at(8, length)):
+    if RANK_MARK.encode() not in (header := _header_bytes(file)):
         return None
     places = json.loads(json.loads(header)["__metadata__"][RANK_MARK])
     return {key: sizes(place["saved_offsets"]) for key, place in places.items()}
 
 
-def _read(file: Window) -> tuple[dict[str, Tensor], bool]:
+def _header_bytes(file: Window) -> bytes:
     length = int.from_bytes(file.read_at(0, 8), "little")
     check_index_size(length, "a header")
-    header = file.read_at(8, length)
+    return file.read_at(8, length)
+
+
+def _read(file: Window) -> tuple[dict[str, Tensor], bool]:
+    header = _header_bytes(file)
     tensors = _local(file.local_path, header) if file.local_path else _by_ranges(file, header)
     return tensors, RANK_MARK.encode() in header
 
