@@ -16,7 +16,7 @@ class Config:
 
     name: str
     meant_to: str  # overfit | learn: what the recipe was written for, before it was trained
-    task: str  # translate | lm | classify | tune-bert | tune-gpt
+    task: str  # translate | lm | classify | tune-bert | tune-gpt | tune-pythia
     width: int
     depth: int  # layers in each stack
     norm: str  # pre | post
@@ -43,9 +43,9 @@ class Config:
         return self.steps_a_pass * self.passes
 
 
-def configurations() -> dict[str, Config]:
+def configurations(table: Path = TABLE) -> dict[str, Config]:
     types = {field.name: field.type for field in fields(Config)}
-    with TABLE.open(newline="") as file:
+    with table.open(newline="") as file:
         rows = list(csv.DictReader(file))
     return {
         row["name"]: Config(**{key: types[key](text) for key, text in row.items()}) for row in rows

@@ -13,6 +13,8 @@ MAX_LENGTH = 64
 PAD = 0
 BERT = "sentence-transformers/all-MiniLM-L6-v2"
 GPT = "distilbert/distilgpt2"
+PYTHIA = "EleutherAI/pythia-14m"
+LORA_RANK, LORA_ALPHA = 16, 32
 
 
 class Dropout(nn.Module):
@@ -134,11 +136,13 @@ def pretrained(name: str, config: Config, lora_targets: list[str]) -> nn.Module:
     from peft import LoraConfig, inject_adapter_in_model
     from transformers import AutoModel
 
-    model = AutoModel.from_pretrained(name)
+    model = AutoModel.from_pretrained(name, dtype=torch.float32)
     model.get_input_embeddings().requires_grad_(False)
     if config.init != "lora":
         return model
-    lora = LoraConfig(r=16, lora_alpha=32, target_modules=lora_targets, fan_in_fan_out=name == GPT)
+    lora = LoraConfig(
+        r=LORA_RANK, lora_alpha=LORA_ALPHA, target_modules=lora_targets, fan_in_fan_out=name == GPT
+    )
     return inject_adapter_in_model(lora, model)
 
 
@@ -165,6 +169,21 @@ class TunedGpt(nn.Module):
         return hidden @ self.transformer.wte.weight[: self.outputs].T
 
 
+class TunedPythia(nn.Module):
+    """Predicts among the tokenizer's first `outputs` tokens, with the published output layer."""
+
+    def __init__(self, config: Config, inputs: int, outputs: int) -> None:
+        from transformers import AutoModelForCausalLM
+
+        super().__init__()
+        self.gpt_neox = pretrained(PYTHIA, config, ["query_key_value", "dense_h_to_4h"])
+        head = AutoModelForCausalLM.from_pretrained(PYTHIA).get_output_embeddings()
+        self.head = head.weight.detach()[:outputs].float()
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.gpt_neox(ids, use_cache=False).last_hidden_state @ self.head.T
+
+
 def build_model(config: Config, inputs: int, outputs: int) -> nn.Module:
     kinds = {
         "translate": Translator,
@@ -172,6 +191,7 @@ def build_model(config: Config, inputs: int, outputs: int) -> nn.Module:
         "classify": Classifier,
         "tune-bert": TunedBert,
         "tune-gpt": TunedGpt,
+        "tune-pythia": TunedPythia,
     }
     model = kinds[config.task](config, inputs, outputs)
     for weight in (p for p in model.parameters() if p.ndim == 2):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from experiments.config import Config
-from experiments.models import BERT, GPT, MAX_LENGTH, PAD
+from experiments.models import BERT, GPT, MAX_LENGTH, PAD, PYTHIA
 
 UNKNOWN, START, END = 1, 2, 3
 VOCABULARY = 1000
@@ -35,8 +35,8 @@ def load_task(config: Config, data: Path) -> Task:
     """The task's examples, split 9:1 in the same way for every seed."""
     if config.task == "lm":
         examples, inputs, outputs = _shakespeare(data)
-    elif config.task == "tune-gpt":
-        examples, inputs, outputs = _shakespeare_tokens(data)
+    elif tokenizer := {"tune-gpt": GPT, "tune-pythia": PYTHIA}.get(config.task):
+        examples, inputs, outputs = _shakespeare_tokens(data, tokenizer)
     else:
         examples, inputs, outputs = _tatoeba(config.task, data)
     cut = len(examples) * 9 // 10
@@ -63,11 +63,11 @@ def _shakespeare(data: Path) -> tuple[list[Example], int, int]:
     return examples, len(ids) + 1, len(ids) + 1
 
 
-def _shakespeare_tokens(data: Path) -> tuple[list[Example], int, int]:
+def _shakespeare_tokens(data: Path, tokenizer: str) -> tuple[list[Example], int, int]:
     from transformers import AutoTokenizer
 
     text = (data / "tiny-shakespeare.txt").read_text(encoding="utf-8")
-    stream = AutoTokenizer.from_pretrained(GPT)(text, verbose=False)["input_ids"]
+    stream = AutoTokenizer.from_pretrained(tokenizer)(text, verbose=False)["input_ids"]
     labels = [token if token < GPT_OUTPUTS else PAD for token in stream]  # rare ones are not scored
     span = 24
     examples: list[Example] = [

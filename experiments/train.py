@@ -7,6 +7,7 @@ import argparse
 import json
 import math
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -50,6 +51,8 @@ class Trainer:
     """A model with its data and optimisers."""
 
     def __init__(self, config: Config, data: Path) -> None:
+        torch.set_num_threads(1)
+        torch.set_flush_denormal(True)
         torch.manual_seed(config.seed)
         task = load_task(config, data)
         self.model = build_model(config, task.inputs, task.outputs)
@@ -57,35 +60,48 @@ class Trainer:
         self.batches = endless(task.train, config.batch, config.seed)
         self.validation = by_length(task.validation[: config.scored], 128)
 
-    def _loss(self, batch: Batch) -> tuple[torch.Tensor, int]:
-        """Summed over the labels, and their number."""
+    def _predict(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """The logits and the labels, without the padding."""
         *inputs, labels = batch
-        logits, labels = self.model(*inputs).flatten(0, 1), labels.flatten()
-        total = nn.functional.cross_entropy(logits, labels, ignore_index=PAD, reduction="sum")
-        return total, int((labels != PAD).sum())
+        return self.model(*inputs)[labels != PAD], labels[labels != PAD]
 
     def step(self, rate: float) -> float:
         self.model.train()
-        total, count = self._loss(next(self.batches))
-        (total / count).backward()
+        loss = nn.functional.cross_entropy(*self._predict(next(self.batches)))
+        loss.backward()
         nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         for optimizer in self.optimizers:
             optimizer.param_groups[0]["lr"] = rate
             optimizer.step()
             optimizer.zero_grad()
-        return total.item() / count
+        return loss.item()
 
     @torch.no_grad()
-    def validate(self) -> float:
+    def validate(self) -> tuple[float, float]:
+        """The held-out loss and accuracy."""
         self.model.eval()
-        totals, counts = zip(*map(self._loss, self.validation), strict=True)
-        return float(sum(totals)) / sum(counts)
+        loss = right = count = 0.0
+        for logits, labels in map(self._predict, self.validation):
+            loss += nn.functional.cross_entropy(logits, labels, reduction="sum").item()
+            right += int((logits.argmax(-1) == labels).sum())
+            count += len(labels)
+        return round(loss / count, 5), round(right / count, 5)
 
 
-def train(config: Config, out: Path, data: Path = DATA) -> None:
+def save_first_attention(model: nn.Module, config: Config, stem: Path) -> None:
+    weights = first_attention(model)
+    if config.name.startswith(SAMPLE):
+        weights = {key: weight.half() for key, weight in weights.items()}
+    save_file(weights, stem.with_suffix(".safetensors"))
+
+
+def train(
+    config: Config,
+    out: Path,
+    data: Path = DATA,
+    save: Callable[[nn.Module, Config, Path], None] = save_first_attention,
+) -> None:
     """Train, and write the log last, in the Hugging Face Trainer's format."""
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)
     trainer = Trainer(config, data)
     out.mkdir(parents=True, exist_ok=True)
     count = config.checkpoints
@@ -100,12 +116,10 @@ def train(config: Config, out: Path, data: Path = DATA) -> None:
             log.append({**place, "loss": loss, "learning_rate": float(f"{rate:.4g}")})
             losses.clear()
         if step in saves:
-            log.append({**place, "eval_loss": round(trainer.validate(), 5)})
+            loss, accuracy = trainer.validate()
+            log.append({**place, "eval_loss": loss, "eval_accuracy": accuracy})
             name = f"epoch_{saves[step]:03}" if count == config.passes else f"step_{step:05}"
-            weights = first_attention(trainer.model)
-            if config.name.startswith(SAMPLE):
-                weights = {key: weight.half() for key, weight in weights.items()}
-            save_file(weights, out / f"{name}.safetensors")
+            save(trainer.model, config, out / name)
     state = {"global_step": config.steps, "max_steps": config.steps, "log_history": log}
     (out / "trainer_state.json").write_text(json.dumps(state, separators=(",", ":")) + "\n")
 

@@ -1,0 +1,1 @@
+"""The trainings on which the span of `specstop average` is tuned and scored."""
