@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from specstop.history.history import History
-from specstop.history.record import Record
+from specstop.history.record import TrainingRecord
 from specstop.history.snapshot import Snapshot
 from specstop.rules.replay import Replay
 from specstop.rules.verdict import Verdict
-from specstop.runs.positions import Stamp
+from specstop.runs.positions import Counters
 from specstop.settings import Settings
 from specstop.spectral.spectrum import Floats, eigenvalues
 from specstop.weights.selection import Target
@@ -50,7 +50,7 @@ def null_run(name: str, width: int, length: int, seed: int) -> Iterator[Floats]:
 def decide_on_null(name: str, width: int, length: int, seed: int) -> Verdict:
     history = History(Settings())
     for time, weight in enumerate(null_run(name, width, length, seed), 1):
-        history.append(Snapshot("", Stamp(time), Target(name), eigenvalues=eigenvalues(weight)))
+        history.append(Snapshot("", Counters(time), Target(name), eigenvalues=eigenvalues(weight)))
     return Replay(history).catch_up().verdict()
 
 
@@ -59,5 +59,7 @@ def decide_on_noise(passes: int, entries: int, noise: float, seed: int) -> Verdi
     t = np.arange(1, passes * entries + 1) / entries
     loss = (1 + 2 / (t + 0.5)) * np.exp(noise * np.random.default_rng(seed).normal(size=len(t)))
     history = History(Settings())
-    history.take(Record(np.column_stack([10 * entries * t, t, loss, np.ones_like(t)])))
+    history.set_record(
+        TrainingRecord(np.column_stack([10 * entries * t, t, loss, np.ones_like(t)]))
+    )
     return Replay(history).catch_up().verdict()

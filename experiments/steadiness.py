@@ -12,7 +12,7 @@ import specstop
 from specstop.history.history import History
 from specstop.history.snapshot import Snapshot
 from specstop.rules.replay import Replay
-from specstop.runs.positions import Stamp
+from specstop.runs.positions import Counters
 from specstop.settings import Settings
 from specstop.weights.selection import Target
 
@@ -23,8 +23,8 @@ DRAWS = 5
 def known_at(result: specstop.ScanResult, kept: list[int]) -> int | None:
     history = History(Settings("window"))
     for row in map(result.__getitem__, kept):
-        stamp = Stamp(row.position) if result.unit == "epoch" else Stamp(step=row.position)
-        history.append(Snapshot("", stamp, Target(""), eigenvalues=row.eigenvalues))
+        counters = Counters(row.position) if result.unit == "epoch" else Counters(step=row.position)
+        history.append(Snapshot("", counters, Target(""), eigenvalues=row.eigenvalues))
     return Replay(history).catch_up().verdict().known_at
 
 

@@ -22,7 +22,7 @@ from experiments.train import DATA, train
 from specstop.history.history import History
 from specstop.history.snapshot import Snapshot
 from specstop.rules.replay import Replay
-from specstop.runs.positions import Stamp
+from specstop.runs.positions import Counters
 from specstop.settings import Settings
 from specstop.spectral.spectrum import eigenvalues
 from specstop.weights.selection import Target
@@ -37,8 +37,8 @@ def complete(config: Config, work: Path, data: Path) -> str:
     key, rounded = result.matrix.key, History(Settings())
     for row in result:
         weight = load_file(run / row.path)[key].astype(bfloat16).astype(np.float64)
-        stamp = Stamp(row.position) if result.unit == "epoch" else Stamp(step=row.position)
-        rounded.append(Snapshot("", stamp, Target(key), eigenvalues=eigenvalues(weight)))
+        counters = Counters(row.position) if result.unit == "epoch" else Counters(step=row.position)
+        rounded.append(Snapshot("", counters, Target(key), eigenvalues=eigenvalues(weight)))
     summary = {"window_in_bfloat16": Replay(rounded).catch_up().verdict("window").known_at}
     entries = json.loads((run / "trainer_state.json").read_text())["log_history"]
     evaluations = [entry for entry in entries if "eval_loss" in entry]

@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import specstop
 from experiments.scoring import Score, mean, score
-from specstop.rules import curve
+from specstop.rules import loss_curve as curve
 
 GRID = {"LEAST_STEP": (0.02, 0.03, 0.05), "EARLY_STEP": (0.3, 0.4, 0.6), "OF_FALL": (0.25, 0.5)}
 FOLDS = 5

@@ -9,15 +9,15 @@ import numpy as np
 
 from specstop.analysis.options import BacktestOptions, Options
 from specstop.analysis.request import Request
+from specstop.analysis.run_summary import readable, summarise_run
 from specstop.analysis.source import Source
-from specstop.analysis.subject import outline, readable
 from specstop.analysis.validation import Metrics, load_metrics
 from specstop.display import Displayed
 from specstop.errors import MetricsError, OptionError
 from specstop.history.history import History
 from specstop.history.record import PASSES
 from specstop.rules.backtest import Summary, Trial, summarise, trials
-from specstop.rules.baselines import Course
+from specstop.rules.baselines import FinishedRun
 from specstop.rules.phases import MIN_CHECKPOINTS
 from specstop.runs.storage import PathLike
 from specstop.settings import PATIENCE, Settings, check_count
@@ -66,10 +66,10 @@ def backtest(
     for path in several(runs, checked):
         source = Source(path, request, checked).refresh()
         (history,), _ = readable(source)
-        head = outline(source, history)
+        head = summarise_run(source, history)
         notes = [*head.warnings, *(f"Skipped {s.path}: {s.reason}." for s in head.skipped)]
         metrics = load_metrics(source, history, notes)
-        course = _course(history, metrics, notes)
+        course = _finished_run(history, metrics, notes)
         known = course.regrets[~np.isnan(course.regrets)]
         results.append(
             RunTrials(
@@ -104,7 +104,7 @@ def several(runs: PathLike | Iterable[PathLike], options: Options) -> list[PathL
     return paths
 
 
-def _course(history: History, metrics: Metrics, notes: list[str]) -> Course:
+def _finished_run(history: History, metrics: Metrics, notes: list[str]) -> FinishedRun:
     """A job can end at a checkpoint or, in a run without weights, at an evaluation."""
     if metrics.best <= 0:
         raise MetricsError(
@@ -113,7 +113,7 @@ def _course(history: History, metrics: Metrics, notes: list[str]) -> Course:
             "pick a positive metric with --metric.",
         )
     series, record = metrics.series, history.record
-    places = [*(point.place for point in history.points), *history.lost]
+    places = [*(checkpoint.at for checkpoint in history.checkpoints), *history.lost]
     times = np.array([place.time for place in places]) if places else series.times
     positions = [place.position for place in places] or [round(time) for time in times.tolist()]
     values, measured = metrics.at(times)
@@ -139,4 +139,4 @@ def _course(history: History, metrics: Metrics, notes: list[str]) -> Course:
             else (series.times, series.passes)
         )
         passes = np.interp(times, *known)
-    return Course(positions, times, metrics.regrets(values), passes)
+    return FinishedRun(positions, times, metrics.regrets(values), passes)

@@ -11,7 +11,7 @@ import numpy as np
 from specstop.analysis.options import FitOptions, Options
 from specstop.analysis.request import Request
 from specstop.analysis.results import FitResult
-from specstop.analysis.subject import left_out, open_source, outline, readable, row_of
+from specstop.analysis.run_summary import left_out, open_source, readable, row_of, summarise_run
 from specstop.display import Results
 from specstop.errors import OptionError
 from specstop.history.history import History
@@ -83,7 +83,7 @@ def fit(
     )
     source = open_source(path, request, options)
     histories, failed = readable(source)
-    results = [_fitted(outline(source, h, left_out(failed)), h, positions) for h in histories]
+    results = [_fitted(summarise_run(source, h, left_out(failed)), h, positions) for h in histories]
     if replicates:
         tails = [(row.eigenvalues, row.fit) for result in results for row in result]
         fits = iter(_bootstrapped(tails, source.options, replicates, seed))
@@ -151,7 +151,7 @@ def _bootstrapped(
 
 def _fitted(head: FitResult, history: History, at: tuple[int, ...]) -> FitResult:
     settings, x_min = head.settings, head.settings.fixed_x_min
-    positions = [point.place.position for point in history.points]
+    positions = [checkpoint.position for checkpoint in history.checkpoints]
     for absent in sorted(set(at) - set(positions)):
         known = sorted((p for p in positions if p is not None), key=lambda p: abs(p - absent))
         nearest = ", ".join(map(str, sorted(known[:4])))
@@ -160,8 +160,10 @@ def _fitted(head: FitResult, history: History, at: tuple[int, ...]) -> FitResult
             f"the nearest are: {nearest}." if known else "leave out --at.",
         )
     rows = tuple(
-        row_of(point, _full_fit(point.eigenvalues, settings, point.fit), x_min, settings)
-        for point in history.points
-        if not at or point.place.position in at
+        row_of(
+            checkpoint, _full_fit(checkpoint.eigenvalues, settings, checkpoint.fit), x_min, settings
+        )
+        for checkpoint in history.checkpoints
+        if not at or checkpoint.position in at
     )
     return replace(head, settings=replace(settings, x_min=x_min), checkpoints=rows)

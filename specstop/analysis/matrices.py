@@ -5,13 +5,13 @@ from typing import Unpack
 
 from specstop.analysis.options import FileOptions, Options
 from specstop.analysis.request import Request
-from specstop.analysis.subject import open_source
+from specstop.analysis.run_summary import open_source
 from specstop.display import Results
 from specstop.errors import CheckpointError, MatrixError, SpecstopError
-from specstop.history.log import is_log
+from specstop.history.spectrum_log import is_log
 from specstop.runs.discovery import find_run
 from specstop.runs.storage import PathLike, locate
-from specstop.weights.loading import open_model, said_of
+from specstop.weights.loading import open_model, with_subject
 from specstop.weights.model import Model
 from specstop.weights.selection import MatrixInfo, Target
 
@@ -31,7 +31,9 @@ def matrices(
     location = locate(path)
     if is_log(location):
         histories = open_source(path, Request(patterns=("*", "*:all")), options).histories.values()
-        firsts = (history.points[0].snapshot.matrix for history in histories if history.points)
+        firsts = (
+            history.checkpoints[0].snapshot.matrix for history in histories if history.checkpoints
+        )
         return Results(Listed(**vars(info)) for info in firsts if info)
     run = find_run(location, read)
     errors: list[SpecstopError] = []
@@ -47,7 +49,7 @@ def matrices(
                     _listed(model, t) for t in (named + others if all or not named else named)
                 )
         except (CheckpointError, MatrixError) as error:
-            errors.append(said_of(run.root / candidate.path, error))
+            errors.append(with_subject(run.root / candidate.path, error))
     raise errors[0]
 
 

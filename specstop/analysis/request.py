@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from specstop.errors import OptionError
-from specstop.runs.candidates import Candidate
 from specstop.runs.positions import arrange
+from specstop.runs.saved import SavedCheckpoint
 from specstop.weights.selection import Target, choose, is_pattern, match
 
 T = TypeVar("T")
@@ -78,10 +78,10 @@ class Request:
     def thin(self, checkpoints: list[T]) -> list[T]:
         return checkpoints[:: self.every]
 
-    def worth_reading(self, candidates: list[Candidate]) -> list[Candidate]:
+    def worth_reading(self, candidates: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
         """In order, without what `at` or `every` would discard where the names suffice to tell."""
         numbered = [candidate for candidate in candidates if candidate.numbered]
-        _, places, guessed = arrange([candidate.stamp for candidate in numbered])
+        _, places, guessed = arrange([candidate.counters for candidate in numbered])
         pairs = sorted(zip(places, numbered, strict=True), key=lambda pair: pair[0].time)
         ordered = [candidate for _, candidate in pairs]
         if self.every > 1 and ordered:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from specstop.display import Displayed
-from specstop.rules.curve import Look
+from specstop.rules.loss_curve import MemorisingTest
 from specstop.rules.phases import SETTLED
-from specstop.rules.verdict import Figure, Verdict
+from specstop.rules.verdict import Measurement, Verdict
 from specstop.settings import Settings
 from specstop.spectral.indicator import Indicator
 from specstop.spectral.spectrum import Floats
@@ -16,7 +16,7 @@ from specstop.spectral.tail import TailFit
 from specstop.weights.selection import MatrixInfo
 
 MEASURES = ("stable_rank", "log_norm", "log_spectral_norm", "alpha_weighted", "above_shuffled")
-FURTHER_TESTS = ("lognormal", "truncated", "bootstrap")  # of a fit, which `scan` leaves out
+FIT_ONLY = ("lognormal", "truncated", "bootstrap")  # of a fit, which `scan` leaves out
 NO_MATRIX = MatrixInfo("", "", ())  # of a run that has a training record and no weights
 
 
@@ -34,13 +34,13 @@ class Checkpoint:
     phase: str | None = None
     indicator: Indicator | None = None
     movement: float | None = None
-    memorising: Look | None = None  # the latest test of the training loss
+    memorising: MemorisingTest | None = None  # the latest test of the training loss
     above_shuffled: int | None = None  # eigenvalues above all of the same entries, shuffled
 
     @property
-    def figures(self) -> list[Figure]:
+    def figures(self) -> list[Measurement]:
         """The numbers that the rules test here, with their limits."""
-        found = [] if self.movement is None else [Figure("movement", self.movement, SETTLED)]
+        found = [] if self.movement is None else [Measurement("movement", self.movement, SETTLED)]
         return found + ([self.memorising.figure] if self.memorising else [])
 
     @property
@@ -133,7 +133,7 @@ class Training:
     entries: int
     passes: float | None
     planned_steps: int | None
-    looks: Sequence[Look] = field(repr=False)
+    looks: Sequence[MemorisingTest] = field(repr=False)
     curve: tuple[Sequence[float], Sequence[float]] = field(repr=False, compare=False)
     offset: float = field(default=0, repr=False)  # of those times over the run's positions
 

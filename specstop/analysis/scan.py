@@ -10,13 +10,13 @@ from typing import Unpack, overload
 from specstop.analysis.options import ScanOptions
 from specstop.analysis.request import Request
 from specstop.analysis.results import Checkpoint, FitResult, Peak, Phase, Rows, ScanResult, Training
-from specstop.analysis.subject import left_out, open_source, outline, readable, row_of
+from specstop.analysis.run_summary import left_out, open_source, readable, row_of, summarise_run
 from specstop.analysis.validation import with_validation
 from specstop.display import Results
 from specstop.history.record import PASSES
-from specstop.history.snapshot import Point
+from specstop.history.snapshot import FittedCheckpoint
 from specstop.rules import EVIDENCE
-from specstop.rules.curve import EPSILON
+from specstop.rules.loss_curve import EPSILON
 from specstop.rules.replay import Replay
 from specstop.rules.verdict import Verdict
 from specstop.runs.discovery import Run
@@ -46,7 +46,9 @@ def scan(
     histories, failed = readable(source)
     results: Results[ScanResult] = Results()
     for history in histories:
-        result = scan_result(outline(source, history, left_out(failed)), Replay(history).catch_up())
+        result = scan_result(
+            summarise_run(source, history, left_out(failed)), Replay(history).catch_up()
+        )
         result = _named(result, source.run) if source.bare and source.run else result
         results.append(with_validation(result.whole(), source, history))
     return results if source.request.patterns else results[0]
@@ -55,7 +57,9 @@ def scan(
 def _named(result: ScanResult, run: Run) -> ScanResult:
     """A checkpoint that could not be read can still be kept."""
     saves = {
-        c.stamp.step: c.path for c in run.candidates if c.numbered and c.stamp.step is not None
+        c.counters.step: c.path
+        for c in run.candidates
+        if c.numbered and c.counters.step is not None
     }
     if not saves or result.unit != "step" or (wanted := result.verdict.position) is None:
         return result
@@ -66,43 +70,51 @@ def _named(result: ScanResult, run: Run) -> ScanResult:
 
 def scan_rows(replay: Replay) -> Rows:
     """The rows as they stand now, each worked out only if it is asked for."""
-    past, x_min = replay.past, replay.rule.x_min(replay.past)
-    starts = [start for start in (past.phases.second, past.phases.third) if start is not None]
+    timeline, x_min = replay.timeline, replay.rule.x_min(replay.timeline)
+    starts = [
+        start for start in (timeline.phases.second, timeline.phases.third) if start is not None
+    ]
 
     def row(index: int) -> Checkpoint:
-        point = past.points[index]
-        looks = past.curve.looks
-        seen = bisect_right(looks, point.place.time + EPSILON, key=lambda look: look.time)
+        checkpoint = timeline.checkpoints[index]
+        looks = timeline.curve.looks
+        seen = bisect_right(looks, checkpoint.time + EPSILON, key=lambda look: look.time)
         return replace(
-            row_of(point, point.fit, None, past.settings),
+            row_of(checkpoint, checkpoint.fit, None, timeline.settings),
             phase="I" * (1 + sum(index >= start for start in starts)),
-            indicator=point.indicator(x_min, past.settings),
-            movement=past.phases.movements[index],
+            indicator=checkpoint.indicator(x_min, timeline.settings),
+            movement=timeline.phases.movements[index],
             memorising=looks[seen - 1] if seen else None,
         )
 
-    return Rows(len(past.points), row)
+    return Rows(len(timeline.checkpoints), row)
 
 
 def scan_result(head: FitResult, replay: Replay) -> ScanResult:
     """The scan as it stands at the replay's moment."""
-    past, verdict = replay.past, replay.verdict()
-    places = [0, past.phases.second, past.phases.third]
-    edges = [*(start for start in places if start is not None), len(past.points)]
+    timeline, verdict = replay.timeline, replay.verdict()
+    places = [0, timeline.phases.second, timeline.phases.third]
+    edges = [*(start for start in places if start is not None), len(timeline.checkpoints)]
     phases = [
-        Phase("I" * number, past.points[start].place.position, past.points[end - 1].place.position)
+        Phase(
+            "I" * number,
+            timeline.checkpoints[start].position,
+            timeline.checkpoints[end - 1].position,
+        )
         for number, (start, end) in enumerate(pairwise(edges), 1)
         if start < end
     ]
-    peak, x_min = None, replay.rule.peak_x_min(past)
-    index = past.peak(x_min)
-    if index is not None and (found := past.points[index].indicator(x_min, past.settings)):
-        peak = Peak(past.points[index].place.position, x_min, found.value)
+    peak, x_min = None, replay.rule.peak_x_min(timeline)
+    index = timeline.peak(x_min)
+    if index is not None and (
+        found := timeline.checkpoints[index].indicator(x_min, timeline.settings)
+    ):
+        peak = Peak(timeline.checkpoints[index].position, x_min, found.value)
     return ScanResult(
         head.run,
         head.matrix,
         head.unit,
-        replace(head.settings, x_min=replay.rule.x_min(past)),
+        replace(head.settings, x_min=replay.rule.x_min(timeline)),
         scan_rows(replay),
         head.skipped,
         head.warnings + _deletion(replay, verdict),
@@ -118,7 +130,7 @@ def scan_result(head: FitResult, replay: Replay) -> ScanResult:
 
 
 def _training(replay: Replay) -> Training | None:
-    record, curve = replay.history.record, replay.past.curve
+    record, curve = replay.history.record, replay.timeline.curve
     if not len(record):
         return None
     passes = float(record.rows[-1, PASSES])
@@ -130,24 +142,30 @@ def _training(replay: Replay) -> Training | None:
         record.planned,
         tuple(curve.looks),
         (curve.times[:], curve.losses[:]),
-        -replay.past.position(0),
+        -replay.timeline.position(0),
     )
 
 
-def best_left(verdict: Verdict, left: list[Point]) -> Point:
+def best_left(verdict: Verdict, left: list[FittedCheckpoint]) -> FittedCheckpoint:
     """In place of a checkpoint that is gone: the nearest in time, and the later of two."""
-    return min(reversed(left), key=lambda p: abs((p.place.position or 0) - (verdict.position or 0)))
+    return min(reversed(left), key=lambda p: abs((p.position or 0) - (verdict.position or 0)))
 
 
 def _deletion(replay: Replay, verdict: Verdict) -> tuple[str, ...]:
     history = replay.history
     if not verdict.should_stop or not history.deleted:
         return ()
-    left = [point for point in history.points if point.snapshot not in history.deleted]
-    if any(point.place.position == verdict.position for point in left):
+    left = [
+        checkpoint
+        for checkpoint in history.checkpoints
+        if checkpoint.snapshot not in history.deleted
+    ]
+    if any(checkpoint.position == verdict.position for checkpoint in left):
         return ()
     gone = f"The recommended checkpoint, {verdict.path}, has been deleted or written over."
     if not left:
         return (gone,)
     best = best_left(verdict, left)
-    return (f"{gone} The best one left is {best.snapshot.path} ({replay.past.label(best.place)}).",)
+    return (
+        f"{gone} The best one left is {best.snapshot.path} ({replay.timeline.label(best.at)}).",
+    )

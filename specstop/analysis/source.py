@@ -6,20 +6,26 @@ from dataclasses import replace
 
 import numpy as np
 
-from specstop.analysis.logbook import Logbook, beside_log, beside_run, resumed, without_weights
 from specstop.analysis.options import Options
 from specstop.analysis.request import Request
-from specstop.analysis.worker import Job, run_jobs
+from specstop.analysis.trainer_logs import (
+    TrainerLogs,
+    beside_log,
+    beside_run,
+    resumed,
+    without_weights,
+)
+from specstop.analysis.worker import ReadJob, run_jobs
 from specstop.errors import CheckpointError, LogError, MatrixError, OptionError, SpecstopError
 from specstop.history.history import History
-from specstop.history.log import Log, is_log, targets_of
 from specstop.history.snapshot import Snapshot
+from specstop.history.spectrum_log import SpectrumLog, is_log, targets_of
 from specstop.records.files import is_trainers_log
 from specstop.rules import RULES
-from specstop.runs.candidates import Candidate
 from specstop.runs.discovery import NoCheckpointsError, Run, SeveralRunsError, find_run
+from specstop.runs.saved import SavedCheckpoint
 from specstop.runs.storage import Location, PathLike, locate
-from specstop.weights.loading import about, open_model, said_of
+from specstop.weights.loading import about, open_model, with_subject
 from specstop.weights.model import Model
 from specstop.weights.selection import Target, choose
 
@@ -33,7 +39,7 @@ class Source:
         self.location, self.request, self.options = locate(path), request, options
         self.histories: dict[Target, History] = {}
         self.run: Run | None = None
-        self.logbook = Logbook(options.record)
+        self.trainer_logs = TrainerLogs(options.record)
         self.notes: list[str] = []
         self.default: Target | None = None
         self._changing: str | None = None
@@ -42,7 +48,7 @@ class Source:
         self.is_log, own = is_log(self.location), options.work.log
         if self.is_log and own and locate(own).identity() != self.location.identity():
             raise OptionError(f"{self.location} is a spectrum log already.", "leave out --log.")
-        self.log = Log.to_write(own) if own and not self.is_log else Log()
+        self.log = SpectrumLog.to_write(own) if own and not self.is_log else SpectrumLog()
 
     def refresh(self, growing: bool = False) -> "Source":
         """Read what is new or rewritten. With `growing`, a job may be writing."""
@@ -78,12 +84,12 @@ class Source:
         raise error
 
     def _add_record(self, growing: bool) -> None:
-        history = max(self.histories.values(), key=lambda history: len(history.points))
+        history = max(self.histories.values(), key=lambda history: len(history.checkpoints))
         if self.run:
-            self.logbook.look(beside_run(self.run, history, growing), growing)
+            self.trainer_logs.set_files(beside_run(self.run, history, growing), growing)
         else:
-            self.logbook.look(beside_log(self.location), growing)
-        record, _, self.notes = self.logbook.record(history)
+            self.trainer_logs.set_files(beside_log(self.location), growing)
+        record, _, self.notes = self.trainer_logs.record(history)
         if (
             len(self.log.record)
             and not self.options.record.files
@@ -93,18 +99,18 @@ class Source:
         if not self.is_log:
             self.log.keep(record)
         for history in self.histories.values():
-            history.take(record)
+            history.set_record(record)
 
     def _from_record(self, growing: bool) -> bool:
-        self.logbook.look(without_weights(self.location), growing)
+        self.trainer_logs.set_files(without_weights(self.location), growing)
         history = self.bare or History(self.options.settings)
-        record, history.unit, self.notes = self.logbook.record(history)
+        record, history.unit, self.notes = self.trainer_logs.record(history)
         if not len(record) and record.source and not growing:
             raise NoCheckpointsError(
                 f"{self.location} holds no checkpoints, and {record.source} has no training loss.",
                 "give the folder of the checkpoints, or name the column with --loss-column.",
             )
-        history.take(record)
+        history.set_record(record)
         self.bare = history if len(record) else None
         return bool(self.bare)
 
@@ -116,7 +122,7 @@ class Source:
     def one_that_changes(self) -> str | None:
         """A V that differs between the first checkpoint and the last."""
         numbered = [c for c in (self.run.candidates if self.run else ()) if c.numbered]
-        numbered.sort(key=lambda candidate: candidate.stamp.key)
+        numbered.sort(key=lambda candidate: candidate.counters.key)
         if numbered and not self._changing:
             read = self.options.read
             with (
@@ -139,10 +145,10 @@ class Source:
             grouped[snapshot.target.identity].append(snapshot)
         for target in targets:
             history = History(self.options.settings, None if self.is_log else self.log.append)
-            self.histories.setdefault(target, history).recall(grouped[target.identity])
+            self.histories.setdefault(target, history).load(grouped[target.identity])
 
     def _from_log(self) -> None:
-        seen, self.log = len(self._logged()), Log.read(self.location)
+        seen, self.log = len(self._logged()), SpectrumLog.read(self.location)
         if not self.log.snapshots:
             raise NoCheckpointsError(
                 f"{self.location} is a spectrum log with no checkpoints in it.",
@@ -167,8 +173,8 @@ class Source:
             targets = list(self.histories) or offered
         self._follow(targets, self._logged()[seen:])
         for history in self.histories.values():
-            history.settle()
-            history.points = self.request.thin(history.points)
+            history.rebuild()
+            history.checkpoints = self.request.thin(history.checkpoints)
 
     def _from_files(self, growing: bool) -> None:
         if self.request.record and is_trainers_log(self.location):
@@ -179,7 +185,7 @@ class Source:
         try:
             run = find_run(self.location, self.options.read, growing)
         except SeveralRunsError as error:
-            if not (joined := resumed(error.runs, self.logbook)):
+            if not (joined := resumed(error.runs, self.trainer_logs)):
                 raise
             run = joined
         self.run = run
@@ -192,23 +198,25 @@ class Source:
                 self._claim_log(run, files)
                 self._follow(targets, [s for s in self._logged() if run.covers(s.path)])
             jobs = [
-                Job(c, missing, opened.get(c.path), self.request.everything)
+                ReadJob(c, missing, opened.get(c.path), self.request.everything)
                 for c, missing in self._missing(candidates)
             ]
             self._read(jobs)
         thinned = self.request.every > 1 and candidates[0].numbered
         for history in self.histories.values():
-            history.settle(files, {c.path for c in candidates} if thinned else None, growing)
-            history.points = history.points if thinned else self.request.thin(history.points)
+            history.rebuild(files, {c.path for c in candidates} if thinned else None, growing)
+            history.checkpoints = (
+                history.checkpoints if thinned else self.request.thin(history.checkpoints)
+            )
 
     def _claim_log(self, run: Run, files: dict[str, str]) -> None:
         def read(target: Target) -> list[Snapshot]:
-            jobs = [Job(c, (target,)) for c in self.log.telling(run.candidates)]
+            jobs = [ReadJob(c, (target,)) for c in self.log.most_telling(run.candidates)]
             return [
                 s for batch in run_jobs(jobs, self.options.read, self.options.work) for s in batch
             ]
 
-        self.log.claim(run.folder, files, read)
+        self.log.check_same_run(run.folder, files, read)
 
     def _targets_in_log(self, files: dict[str, str]) -> list[Target]:
         """The one matrix asked for, if the log has it for these very files: then none is opened."""
@@ -227,7 +235,7 @@ class Source:
             return []
 
     def _probe(
-        self, candidates: list[Candidate], opened: dict[str, Model], stack: ExitStack
+        self, candidates: list[SavedCheckpoint], opened: dict[str, Model], stack: ExitStack
     ) -> list[Target]:
         """Learn from the first sound checkpoint which matrices are meant, and keep it open."""
         errors: list[SpecstopError] = []
@@ -240,7 +248,7 @@ class Source:
                 if not self.request.patterns:
                     model.describe(targets[0])
             except (CheckpointError, MatrixError) as error:
-                errors.append(said_of(self.where(candidate.path), error))
+                errors.append(with_subject(self.where(candidate.path), error))
                 stack.close()
                 if sum(isinstance(error, MatrixError) for error in errors) == PROBES:
                     break
@@ -250,7 +258,9 @@ class Source:
                 return targets
         raise next((error for error in errors if isinstance(error, MatrixError)), errors[0])
 
-    def _missing(self, candidates: list[Candidate]) -> list[tuple[Candidate, tuple[Target, ...]]]:
+    def _missing(
+        self, candidates: list[SavedCheckpoint]
+    ) -> list[tuple[SavedCheckpoint, tuple[Target, ...]]]:
         known = {
             target: history.known(self.request.everything)
             for target, history in self.histories.items()
@@ -261,7 +271,7 @@ class Source:
             if (missing := tuple(t for t in known if (c.path, c.version) not in known[t]))
         ]
 
-    def _read(self, jobs: list[Job]) -> None:
+    def _read(self, jobs: list[ReadJob]) -> None:
         default = self.request.is_default
         with closing(run_jobs(jobs, self.options.read, self.options.work)) as results:
             for snapshot in (snapshot for batch in results for snapshot in batch):

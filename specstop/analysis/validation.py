@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from specstop.analysis.logbook import left_out
 from specstop.analysis.results import ScanResult, Validation
 from specstop.analysis.source import Source
+from specstop.analysis.trainer_logs import left_out
 from specstop.errors import MetricsError
 from specstop.history.history import History
 from specstop.records.alignment import Alignment, Series
@@ -54,10 +54,10 @@ class Metrics:
 
 
 def load_metrics(source: Source, history: History, notes: list[str]) -> Metrics:
-    options, logbook = source.options.record, source.logbook
+    options, trainer_logs = source.options.record, source.trainer_logs
     lacking = NoSuchColumnError(f"{source.location} has no log of metrics.", "pass --metrics FILE.")
-    for index, (alignment, group) in enumerate(logbook.aligned(history, notes)):
-        table = alignment.sheet.table
+    for index, (alignment, group) in enumerate(trainer_logs.aligned(history, notes)):
+        table = alignment.log.table
         if name := find_metric(table, options.metric):
             break
         if not index:
@@ -65,7 +65,7 @@ def load_metrics(source: Source, history: History, notes: list[str]) -> Metrics:
                 f"{table.source} has no values for {options.metric or 'a validation loss'}.",
                 f"pass --metric with one of: {', '.join([*table.columns][:15]) or 'none found'}.",
             )
-        if logbook.is_given(group) and "loss" not in alignment.sheet.used:
+        if trainer_logs.is_given(group) and "loss" not in alignment.log.used:
             raise MetricsError(lacking.message, lacking.hint)
     else:
         raise lacking
@@ -75,7 +75,7 @@ def load_metrics(source: Source, history: History, notes: list[str]) -> Metrics:
         raise MetricsError(
             f"{table.source} has no finite value of {name}.", "pick another --metric."
         )
-    places = [point.place for point in history.points]
+    places = [checkpoint.at for checkpoint in history.checkpoints]
     offset = places[0].time - (places[0].position or 0) if places else 0
     if places and not any(
         series.times[0] - SAME <= p.time <= series.times[-1] + SAME for p in places
@@ -92,7 +92,7 @@ def load_metrics(source: Source, history: History, notes: list[str]) -> Metrics:
 def with_validation(result: ScanResult, source: Source, history: History) -> ScanResult:
     """Add the metric at the recommendation. Trouble with a file nobody asked for only warns."""
     options, notes = source.options.record, list(result.warnings)
-    if history.points and result[0].position is None and not (options.files or options.metric):
+    if history.checkpoints and result[0].position is None and not (options.files or options.metric):
         return result
     try:
         metrics = load_metrics(source, history, notes)
@@ -108,11 +108,13 @@ def with_validation(result: ScanResult, source: Source, history: History) -> Sca
         None if np.isnan(v[0]) else float(v[0]) for v in (values, metrics.regrets(values))
     )
     better = None
-    if history.points:
-        at_each = metrics.regrets(metrics.at(np.array([p.place.time for p in history.points]))[0])
-        at_each[[point.snapshot in history.deleted for point in history.points]] = np.nan
+    if history.checkpoints:
+        at_each = metrics.regrets(metrics.at(np.array([p.time for p in history.checkpoints]))[0])
+        at_each[[checkpoint.snapshot in history.deleted for checkpoint in history.checkpoints]] = (
+            np.nan
+        )
         if not np.isnan(at_each).all() and (regret or 0) > np.nanmin(at_each) + CLEARLY:
-            better = history.points[int(np.nanargmin(at_each))].place.position
+            better = history.checkpoints[int(np.nanargmin(at_each))].position
     elif (regret or 0) > CLEARLY:
         better = round(metrics.best_position)
     drawn = metrics.alignment.drawn(metrics.name)

@@ -12,9 +12,9 @@ from specstop.analysis.options import WorkOptions
 from specstop.errors import CheckpointError, MatrixError, SpecstopError
 from specstop.execution.resources import usable_cores
 from specstop.history.snapshot import Snapshot, sample_of
-from specstop.runs.candidates import Candidate
 from specstop.runs.options import ReadOptions
 from specstop.runs.positions import completed
+from specstop.runs.saved import SavedCheckpoint
 from specstop.runs.storage import locate
 from specstop.spectral.spectrum import (
     NOT_FINITE,
@@ -37,8 +37,8 @@ WORTH_SHARING = 10**9  # multiplications in one checkpoint
 
 
 @dataclass(frozen=True)
-class Job:
-    candidate: Candidate
+class ReadJob:
+    candidate: SavedCheckpoint
     targets: tuple[Target, ...]
     model: Model | None = None  # if it is open already
     shuffle: bool = False
@@ -46,13 +46,13 @@ class Job:
 
 @dataclass(frozen=True)
 class Batch:
-    jobs: tuple[Job, ...]
+    jobs: tuple[ReadJob, ...]
     options: ReadOptions
     device: str | None = None
 
 
 def run_jobs(
-    jobs: list[Job], read: ReadOptions, work: WorkOptions
+    jobs: list[ReadJob], read: ReadOptions, work: WorkOptions
 ) -> Generator[list[Snapshot], None, None]:
     """The snapshots of each batch as it ends, in any order."""
     if not jobs:
@@ -86,7 +86,7 @@ def _cost(shape: Shape) -> int:
     return math.prod(shape) * min(shape, default=0)
 
 
-def _split(job: Job, count: int) -> list[Job]:
+def _split(job: ReadJob, count: int) -> list[ReadJob]:
     """A checkpoint's matrices as several jobs, the costliest first. Each opens the file anew."""
     ordered = sorted(job.targets, key=lambda target: -_cost(target.shape))
     parts = [tuple(ordered[i::count]) for i in range(min(count, len(ordered)))]
@@ -137,13 +137,13 @@ def read_batch(batch: Batch) -> list[Snapshot]:
     return done
 
 
-def _open(job: Job, options: ReadOptions) -> Iterator[tuple[Snapshot, Model | None]]:
+def _open(job: ReadJob, options: ReadOptions) -> Iterator[tuple[Snapshot, Model | None]]:
     """A blank snapshot for each target with the open model, or a failed one with none."""
     candidate = job.candidate
     blanks = [
         Snapshot(
             candidate.path,
-            candidate.stamp,
+            candidate.counters,
             target,
             numbered=candidate.numbered,
             version=candidate.version,
@@ -158,10 +158,10 @@ def _open(job: Job, options: ReadOptions) -> Iterator[tuple[Snapshot, Model | No
             yield from ((_failed(blank, error), None) for blank in blanks)
             return
         # A position that the user's own pattern found is not for the file to overrule.
-        trusted = options.position_regex and candidate.stamp
-        stamp = candidate.stamp if trusted else completed(candidate.stamp, model.numbers)
+        trusted = options.position_regex and candidate.counters
+        counters = candidate.counters if trusted else completed(candidate.counters, model.numbers)
         for blank in blanks:
-            yield replace(blank, stamp=stamp, notes=model.notes), model
+            yield replace(blank, counters=counters, notes=model.notes), model
 
 
 def _failed(snapshot: Snapshot, error: SpecstopError) -> Snapshot:

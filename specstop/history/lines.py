@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from specstop.errors import CheckpointError, LogError
-from specstop.history.record import Record
+from specstop.history.record import TrainingRecord
 from specstop.history.snapshot import Snapshot
-from specstop.runs.positions import Stamp, arrange
+from specstop.runs.positions import Counters, arrange
 from specstop.weights.selection import MatrixInfo, Target
 
 FORMAT = "specstop-log"
@@ -19,13 +19,13 @@ MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError, Rec
 
 def encode(snapshot: Snapshot) -> dict[str, Any]:
     target = snapshot.target
-    _, (place,), _ = arrange([snapshot.stamp])
+    _, (place,), _ = arrange([snapshot.counters])
     line: dict[str, Any] = {
         "format": FORMAT,
         "version": VERSION,
         "path": snapshot.path,
         "position": place.position,
-        **asdict(snapshot.stamp),
+        **asdict(snapshot.counters),
         "numbered": snapshot.numbered,
         "matrix": {
             "name": target.name,
@@ -86,7 +86,7 @@ def decode(line: dict[str, Any], source: object) -> Snapshot:
         matrix = MatrixInfo(target.label, key, shape, cut, assumed, _typed(about["dtype"], str))
     elif "skipped" in line or not line["dropped"]:
         error = CheckpointError(_typed(line["skipped"], str), _typed(line["hint"], str, None))
-    stamp = Stamp(
+    counters = Counters(
         _typed(line["epoch"], int, float, None),
         _typed(line["step"], int, None),
         _typed(line["number"], int, None),
@@ -96,7 +96,7 @@ def decode(line: dict[str, Any], source: object) -> Snapshot:
     sample = np.array(line["sample"], dtype=np.float64) if line.get("sample") else None
     return Snapshot(
         _typed(line["path"], str),
-        stamp,
+        counters,
         target,
         matrix,
         values,
@@ -113,7 +113,7 @@ def decode(line: dict[str, Any], source: object) -> Snapshot:
     )
 
 
-def encode_record(record: Record, start: int = 0) -> dict[str, Any]:
+def encode_record(record: TrainingRecord, start: int = 0) -> dict[str, Any]:
     """The rows from `start` on, which replace any that were written from there."""
     rows = record.rows[start:]
     columns = np.where(np.isfinite(rows), rows, None).T.tolist()  # type: ignore[call-overload]
@@ -122,13 +122,13 @@ def encode_record(record: Record, start: int = 0) -> dict[str, Any]:
     return {"format": FORMAT, "version": VERSION, "record": {"start": start, **about, **entries}}
 
 
-def decode_record(line: dict[str, Any], before: Record, source: object) -> Record:
+def decode_record(line: dict[str, Any], before: TrainingRecord, source: object) -> TrainingRecord:
     _check_version(line, source)
     own = line["record"]
     rows = np.array([own[key] for key in RECORD_KEYS], dtype=np.float64).T
     if rows.ndim != 2 or _typed(own["start"], int) > len(before):
         raise ValueError("rows are missing")
-    return Record(
+    return TrainingRecord(
         before.continued(own["start"], rows).rows,
         _typed(own["planned"], int, None),
         bool(own["finished"]),

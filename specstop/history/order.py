@@ -2,25 +2,25 @@
 
 from specstop.errors import MatrixError, RunError
 from specstop.history.snapshot import Snapshot
-from specstop.runs.positions import Place, arrange
+from specstop.runs.positions import Position, arrange
 
-Placed = list[tuple[Place, Snapshot]]
+Ordered = list[tuple[Position, Snapshot]]
 
 
-def in_order(snapshots: list[Snapshot]) -> tuple[str, Placed, list[str]]:
+def in_order(snapshots: list[Snapshot]) -> tuple[str, Ordered, list[str]]:
     """The run's unit, its snapshots without copies, and what the user should know of the order."""
-    ordered = sorted(snapshots, key=lambda s: (s.stamp.key, len(s.path), s.path))
+    ordered = sorted(snapshots, key=lambda s: (s.counters.key, len(s.path), s.path))
     numbered = [snapshot for snapshot in ordered if snapshot.numbered]
-    extras = [s for s in ordered if not s.numbered and (s.stamp or not numbered)]
-    extras = [s for s in extras if s.stamp] or extras
+    extras = [s for s in ordered if not s.numbered and (s.counters or not numbered)]
+    extras = [s for s in extras if s.counters] or extras
     extras = [s for s in extras if not any(map(s.same_spectrum, numbered))]
 
     # Copies must not sway the choice of unit, so the numbered checkpoints choose it.
-    unit, places, guessed = arrange([snapshot.stamp for snapshot in numbered + extras])
-    if numbered and extras and (alone := arrange([s.stamp for s in numbered]))[0] != unit:
+    unit, places, guessed = arrange([snapshot.counters for snapshot in numbered + extras])
+    if numbered and extras and (alone := arrange([s.counters for s in numbered]))[0] != unit:
         extras, (unit, places, guessed) = [], alone
 
-    at: dict[int | None, tuple[Place, Snapshot]] = {}
+    at: dict[int | None, tuple[Position, Snapshot]] = {}
     unplaced, several = [], any(place.position is not None for place in places)
     for place, snapshot in zip(places, numbered + extras, strict=True):
         if several and place.position is None:
@@ -33,7 +33,7 @@ def in_order(snapshots: list[Snapshot]) -> tuple[str, Placed, list[str]]:
     placed = sorted(at.values(), key=lambda pair: pair[0].time)
     _check_shapes([snapshot for _, snapshot in placed])
     warnings = [f"Left out, as it has no {unit}: {', '.join(unplaced[:5])}."] * bool(unplaced)
-    if unit == "step" and any(s.stamp.step not in (None, place.step) for place, s in placed):
+    if unit == "step" and any(s.counters.step not in (None, place.step) for place, s in placed):
         warnings.append(
             "The steps start again in each epoch. They are counted on, with the largest of them "
             "as an epoch's length."

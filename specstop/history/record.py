@@ -10,7 +10,7 @@ STEP, PASSES, LOSS, RATE = range(4)
 
 
 @dataclass(frozen=True, eq=False)
-class Record:
+class TrainingRecord:
     """A row has a step, the passes done, the mean loss since the last row, and a learning rate.
 
     What is not known is NaN, as is a loss that was.
@@ -28,12 +28,12 @@ class Record:
     def times(self, unit: str) -> Floats:
         return self.rows[:, PASSES if unit == "epoch" else STEP]
 
-    def shared_with(self, other: "Record") -> int:
+    def shared_with(self, other: "TrainingRecord") -> int:
         """How many rows at the start are the same in both."""
         count = min(len(self), len(other))
         ours, theirs = self.rows[:count], other.rows[:count]
         differ = ((ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))).any(axis=1)
         return int(differ.argmax()) if differ.any() else count
 
-    def continued(self, start: int, rows: Floats) -> "Record":
+    def continued(self, start: int, rows: Floats) -> "TrainingRecord":
         return replace(self, rows=np.concatenate([self.rows[:start], rows]))

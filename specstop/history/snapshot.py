@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from specstop.errors import SpecstopError
-from specstop.runs.positions import Place, Stamp
+from specstop.runs.positions import Counters, Position
 from specstop.settings import Settings
 from specstop.spectral.indicator import Indicator, indicator
 from specstop.spectral.profile import Profile, profile
@@ -16,7 +16,7 @@ from specstop.weights.selection import MatrixInfo, Target
 
 FAILURE = "failure"
 SAMPLED = 64
-Slot = tuple[str, Stamp | str | None]
+SnapshotKey = tuple[str, Counters | str | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +24,7 @@ class Snapshot:
     """Either `matrix` and `eigenvalues` are set, or `error`, which continues "<path> …"."""
 
     path: str
-    stamp: Stamp
+    counters: Counters
     target: Target
     matrix: MatrixInfo | None = None
     eigenvalues: Floats | None = None
@@ -40,12 +40,12 @@ class Snapshot:
     dropped: bool = False  # it no longer belongs to the run
 
     @property
-    def slot(self) -> Slot:
+    def key(self) -> SnapshotKey:
         """A later snapshot of the same slot replaces an earlier one.
 
         A failure replaces no spectrum: it may come from a checkpoint that is being deleted.
         """
-        unique = self.stamp if not self.path or not (self.numbered or self.error) else None
+        unique = self.counters if not self.path or not (self.numbered or self.error) else None
         return self.path, FAILURE if self.error and self.path else unique
 
     @property
@@ -60,14 +60,22 @@ class Snapshot:
 
 
 @dataclass(frozen=True, eq=False)
-class Point:
+class FittedCheckpoint:
     """A snapshot at its place in the run, with its free fit."""
 
-    place: Place
+    at: Position
     snapshot: Snapshot
     eigenvalues: Floats
     fit: TailFit | None
     _indicators: dict[float, Indicator | None] = field(default_factory=dict)
+
+    @property
+    def time(self) -> float:
+        return self.at.time
+
+    @property
+    def position(self) -> int | None:
+        return self.at.position
 
     @cached_property
     def profile(self) -> Profile | None:

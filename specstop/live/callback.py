@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from specstop.analysis.options import MonitorOptions, Options
-from specstop.history.record import Record
-from specstop.live.keeper import Keeper
+from specstop.history.record import TrainingRecord
+from specstop.live.kept_copies import KeptCopies
 from specstop.live.monitor import Monitor
 from specstop.live.tracker import warn
 from specstop.rules import RULES
@@ -39,7 +39,7 @@ class Observer:
         self._matrix, self._stop, self._every_n_steps = matrix, stop, every_n_steps
         self._options: dict[str, Any] = {"patience": patience, **options}
         self._saved: dict[str, Any] | None = None
-        self._keeper = Keeper()
+        self._copies = KeptCopies()
         self._rotates = self._failed = False
         self._final: Verdict | None = None  # a stop that was acted on
         self.monitor: Monitor | None = None
@@ -57,7 +57,7 @@ class Observer:
     def _start(self, model: Any, unit: str, plan: Plan, from_zero: bool = False) -> None:
         """A mistake in the options raises here, before a fresh job's first step."""
         saved, self._saved = self._saved or {}, None
-        self._keeper, self._final, self.monitor, self.verdict = Keeper(), None, None, None
+        self._copies, self._final, self.monitor, self.verdict = KeptCopies(), None, None, None
         with self._harmless() if saved else nullcontext():
             self.monitor = Monitor(model, self._matrix, unit=unit, **self._options)
             self.monitor.tracker.from_zero = from_zero
@@ -65,7 +65,7 @@ class Observer:
                 self.monitor.tracker.rewind(0)
         with self._harmless():
             if self.monitor and saved:
-                self._keeper.saves = dict(saved.get("saves", {}))
+                self._copies.saves = dict(saved.get("saves", {}))
                 self._final = Verdict.from_plain(saved["stop"]) if saved.get("stop") else None
                 self.monitor.load_state_dict(saved)
             self.verdict = self._current()
@@ -77,11 +77,13 @@ class Observer:
             return self._saved or {}
         stop = self._final.as_plain() if self._final else None
         return self.monitor.tracker.state(record) | {
-            "saves": dict(self._keeper.saves),
+            "saves": dict(self._copies.saves),
             "stop": stop,
         }
 
-    def _look(self, position: int, record: Callable[[], Record], decides: bool) -> News | None:
+    def _look(
+        self, position: int, record: Callable[[], TrainingRecord], decides: bool
+    ) -> News | None:
         """Every rank reads, since that may be a collective gather. One solves and decides."""
         with self._harmless():
             if not self.monitor:
@@ -125,32 +127,30 @@ class Observer:
         verdict = self._final if self._stop and self._final else verdict
         if not verdict or verdict.position is None or not self.monitor:
             return verdict
-        past, found = self.monitor.tracker.replay.past, self._keeper.existing()
+        timeline, found = self.monitor.tracker.replay.timeline, self._copies.existing()
         if not found:
             return verdict
-        wanted = verdict.position - past.position(0)
+        wanted = verdict.position - timeline.position(0)
         path = min(reversed(found), key=lambda path: abs(found[path] - wanted))
         if abs(found[path] - wanted) > 1e-6:
-            note = (
-                f"{past.unit.title()} {verdict.position} is not on disk; this is the nearest save."
-            )
+            note = f"{timeline.unit.title()} {verdict.position} is not on disk; this is the nearest save."
             verdict = replace(verdict, cautions=(*verdict.cautions, note))
-        return replace(verdict, position=past.position(found[path], up=True), path=path)
+        return replace(verdict, position=timeline.position(found[path], up=True), path=path)
 
     def _note_save(self, path: str, time: float) -> None:
         """On the rank that decides, just after the trainer has saved."""
         with self._harmless():
-            self._keeper.saved(path, time)
+            self._copies.saved(path, time)
             self._protect()
 
     def _protect(self) -> None:
         if self.monitor and self._rotates:
-            times = list(self._keeper.existing().values())
-            past, verdict = self.monitor.tracker.replay.past, self.monitor.verdict
-            wanted = [] if verdict.should_stop else self._rule.may_keep(past)
+            times = list(self._copies.existing().values())
+            timeline, verdict = self.monitor.tracker.replay.timeline, self.monitor.verdict
+            wanted = [] if verdict.should_stop else self._rule.may_keep(timeline)
             if verdict.position is not None:
-                wanted.append(verdict.position - past.position(0))
-            self._keeper.protect(
+                wanted.append(verdict.position - timeline.position(0))
+            self._copies.protect(
                 {min(times[::-1], key=lambda t: abs(t - at)) for at in wanted if times}
             )
         self.verdict = self._current()
@@ -161,7 +161,7 @@ class Observer:
             self.verdict = verdict = self._current()
             if verdict is None or self.monitor is None:
                 return None
-            self._keeper.release(verdict.path)
+            self._copies.release(verdict.path)
             if verdict.should_stop:
                 keep = verdict.path or f"{self.monitor.tracker.unit} {verdict.position} (not saved)"
                 logging.getLogger("specstop").warning(

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from specstop.history.record import PASSES, Record
+from specstop.history.record import PASSES, TrainingRecord
 from specstop.live.callback import Observer
 from specstop.live.tracker import warn
-from specstop.rules.curve import BINS_A_PASS
+from specstop.rules.loss_curve import BINS_A_PASS
 from specstop.rules.rule import Plan
 from specstop.rules.verdict import Verdict
 
@@ -48,7 +48,7 @@ class SpecstopCallback(Observer, Callback):
     def state_dict(self) -> dict[str, Any]:
         with self._harmless():
             if self.monitor and not self._saved and math.isfinite(self._pace):
-                self.monitor.tracker.history.take(self._record())
+                self.monitor.tracker.history.set_record(self._record())
             return self._state(record=True)
         return {}
 
@@ -76,7 +76,7 @@ class SpecstopCallback(Observer, Callback):
         self._seen: set[str] = set()
         self._collect(trainer)
         if trainer.ckpt_path and os.path.exists(trainer.ckpt_path):
-            self._keeper.saves.setdefault(os.fspath(trainer.ckpt_path), self._time(trainer))
+            self._copies.saves.setdefault(os.fspath(trainer.ckpt_path), self._time(trainer))
         if self._stop and self._final:
             warn("this job had stopped, and trains no further. Pass stop=False to go on.")
             trainer.should_stop = True
@@ -144,7 +144,7 @@ class SpecstopCallback(Observer, Callback):
     def _save(self, trainer: Any) -> None:
         """Unless Lightning has saved this very moment, with the stop in it."""
         time = self._time(trainer)
-        if trainer.strategy.broadcast(time in self._keeper.existing().values()):
+        if trainer.strategy.broadcast(time in self._copies.existing().values()):
             return
         folder = getattr(trainer.checkpoint_callback, "dirpath", None)
         epoch = trainer.fit_loop.epoch_progress.current.started - 1
@@ -177,7 +177,7 @@ class SpecstopCallback(Observer, Callback):
         self._rows.append([trainer.global_step, passes, mean, rate])
         self._log(trainer, {"specstop/train_loss": mean, "specstop/learning_rate": rate})
 
-    def _record(self) -> Record:
+    def _record(self) -> TrainingRecord:
         assert self.monitor
         record, rows = self.monitor.tracker.history.record, np.array(self._rows).reshape(-1, 4)
         self._rows = []

@@ -6,7 +6,7 @@ from typing import Any, SupportsFloat
 import numpy as np
 
 from specstop.errors import OptionError
-from specstop.history.record import PASSES, STEP, Record
+from specstop.history.record import PASSES, STEP, TrainingRecord
 
 
 class Losses:
@@ -29,7 +29,7 @@ class Losses:
                 "record takes single numbers.", "pass the batch's mean loss."
             ) from None
 
-    def joined_to(self, record: Record, start: float, end: float) -> Record:
+    def joined_to(self, record: TrainingRecord, start: float, end: float) -> TrainingRecord:
         """The record with what has come since, which lies between these two times."""
         if not self._waiting:
             return record

@@ -11,19 +11,19 @@ import numpy as np
 
 from specstop.analysis.options import Options
 from specstop.analysis.results import NO_MATRIX, Checkpoint
+from specstop.analysis.run_summary import assumptions
 from specstop.analysis.scan import scan_rows
-from specstop.analysis.subject import assumptions
 from specstop.errors import LogError, MatrixError
 from specstop.history.history import History
 from specstop.history.lines import MALFORMED, decode, decode_record, encode, encode_record
-from specstop.history.log import Log
-from specstop.history.record import Record
+from specstop.history.record import TrainingRecord
 from specstop.history.snapshot import Snapshot, sample_of
+from specstop.history.spectrum_log import SpectrumLog
 from specstop.live.model import live_model
 from specstop.rules import RULES
 from specstop.rules.replay import Replay
 from specstop.rules.verdict import Verdict
-from specstop.runs.positions import Stamp
+from specstop.runs.positions import Counters
 from specstop.spectral.spectrum import NOT_FINITE, Floats, eigenvalues, eigenvalues_on
 from specstop.weights.loading import about
 from specstop.weights.selection import Target, choose
@@ -75,13 +75,15 @@ class Tracker:
             self._target, self._notes = STAND_IN, ()
             self.matrix = replace(NO_MATRIX, name=STAND_IN.key, key=STAND_IN.key, shape=(1, 1))
         self._log = (
-            Log.to_write(options.work.log) if options.work.log and is_first_rank() else Log()
+            SpectrumLog.to_write(options.work.log)
+            if options.work.log and is_first_rank()
+            else SpectrumLog()
         )
         self.history = History(options.settings, self._journal)
         self.history.unit = unit
-        self.history.recall(s for s in self._log.snapshots if self._is_own(s))
-        self.history.settle()
-        self.history.take(self._log.record if self.history.points else Record())
+        self.history.load(s for s in self._log.snapshots if self._is_own(s))
+        self.history.rebuild()
+        self.history.set_record(self._log.record if self.history.checkpoints else TrainingRecord())
         self.replay = Replay(self.history, patience)
         self._decide()
 
@@ -89,7 +91,7 @@ class Tracker:
         return (
             snapshot.target.identity == self._target.identity
             and (snapshot.matrix is None or snapshot.matrix.shape == self.matrix.shape)
-            and getattr(snapshot.stamp, self.unit) is not None
+            and getattr(snapshot.counters, self.unit) is not None
         )
 
     def _journal(self, snapshots: list[Snapshot]) -> None:
@@ -119,29 +121,29 @@ class Tracker:
 
     def span_to(self, position: int) -> tuple[float, float]:
         """The times of the last look, and of one at this position."""
-        points = self.history.points
-        if not points:
+        checkpoints = self.history.checkpoints
+        if not checkpoints:
             return 0, position + (self.unit == "epoch" and (self.from_zero or position == 0))
-        last = (self.history.lost or [points[-1].place])[-1]
+        last = (self.history.lost or [checkpoints[-1].at])[-1]
         return last.time, position + last.time - (last.position or 0)
 
     def rewind(self, position: int) -> None:
         """Forget the looks from this position on, and the record since the last that is left."""
-        revision, count = self.history.revision, len(self.history.points)
+        revision, count = self.history.revision, len(self.history.checkpoints)
         self.history.rewind(position)
-        if (revision, count) != (self.history.revision, len(self.history.points)):
+        if (revision, count) != (self.history.revision, len(self.history.checkpoints)):
             record = self.history.record
             kept = np.searchsorted(record.times(self.unit), self.span_to(position)[0] + 1e-9)
-            self.history.take(replace(record, rows=record.rows[:kept]))
+            self.history.set_record(replace(record, rows=record.rows[:kept]))
             self._decide()
 
-    def observe(self, position: int, weights: Floats, record: Record) -> Verdict:
-        stamp = (
-            Stamp(position, from_zero=self.from_zero)
+    def observe(self, position: int, weights: Floats, record: TrainingRecord) -> Verdict:
+        counters = (
+            Counters(position, from_zero=self.from_zero)
             if self.unit == "epoch"
-            else Stamp(step=position)
+            else Counters(step=position)
         )
-        snapshot = Snapshot("", stamp, self._target, notes=self._notes)
+        snapshot = Snapshot("", counters, self._target, notes=self._notes)
         try:
             device = self._options.work.device
             spectrum = eigenvalues_on(device, weights) if device else eigenvalues(weights)
@@ -152,10 +154,10 @@ class Tracker:
             self._say_once(f"{self.matrix.name} {NOT_FINITE}, and is skipped while it does.")
             snapshot = replace(snapshot, error=MatrixError(f"{NOT_FINITE}."))
         self.history.rewind(position)
-        self.history.take(record)
+        self.history.set_record(record)
         self.history.append(snapshot)
         if (
-            len(self.history.points) == 2
+            len(self.history.checkpoints) == 2
             and self.history.frozen_since()
             and self._target is not STAND_IN
         ):
@@ -175,7 +177,7 @@ class Tracker:
         self._say_once(f"{self.matrix.name} has not changed since the first look. {advice}")
 
     def state(self, record: bool = True) -> dict[str, Any]:
-        snapshots = sorted(self.history.snapshots(), key=lambda snapshot: snapshot.stamp.key)
+        snapshots = sorted(self.history.snapshots(), key=lambda snapshot: snapshot.counters.key)
         state: dict[str, Any] = {"readings": [encode(snapshot) for snapshot in snapshots]}
         if record and len(self.history.record):
             state["record"] = encode_record(self.history.record)
@@ -185,9 +187,9 @@ class Tracker:
         try:
             snapshots = [decode(line, "the state") for line in state["readings"]]
             record = (
-                decode_record(state["record"], Record(), "the state")
+                decode_record(state["record"], TrainingRecord(), "the state")
                 if "record" in state
-                else Record()
+                else TrainingRecord()
             )
         except MALFORMED:
             raise LogError(
@@ -198,15 +200,15 @@ class Tracker:
                 f"the state is of another matrix or unit: {other.target.raw} {other.target.shape}.",
                 f"this Monitor follows {self.matrix.key} by {self.unit}; make it as it was made.",
             )
-        known = sorted(self.history.snapshots(), key=lambda snapshot: snapshot.stamp.key)
+        known = sorted(self.history.snapshots(), key=lambda snapshot: snapshot.counters.key)
         pairs = enumerate(zip(known, snapshots, strict=False))
         shared = next(
-            (i for i, (a, b) in pairs if a.stamp != b.stamp or not a.same_spectrum(b)),
+            (i for i, (a, b) in pairs if a.counters != b.counters or not a.same_spectrum(b)),
             min(len(known), len(snapshots)),
         )
         if shared < len(known):
-            self.history.rewind(getattr(known[shared].stamp, self.unit))
+            self.history.rewind(getattr(known[shared].counters, self.unit))
         for snapshot in snapshots[shared:]:
             self.history.append(snapshot)
-        self.history.take(record)
+        self.history.set_record(record)
         self._decide()

@@ -9,13 +9,13 @@ import torch.distributed
 from transformers import Trainer, TrainerCallback
 from transformers.utils import is_torch_xla_available
 
-from specstop.history.record import Record
+from specstop.history.record import TrainingRecord
 from specstop.live.callback import News, Observer, unit_of
 from specstop.live.tracker import warn
 from specstop.records import trainer_state
 from specstop.records.alignment import Alignment
+from specstop.records.metrics_log import MetricsLog
 from specstop.records.options import RecordOptions
-from specstop.records.sheet import Sheet
 from specstop.rules.phases import MIN_CHECKPOINTS
 from specstop.rules.rule import Plan
 from specstop.rules.verdict import Verdict
@@ -93,8 +93,8 @@ class SpecstopCallback(Observer, TrainerCallback):
     def _resume(self, args: Any, state: Any) -> None:
         assert self.monitor
         tracker = self.monitor.tracker
-        tracker.history.take(self._record(state))
-        self._keeper.saves[self._path(args, state)] = self._time(state)
+        tracker.history.set_record(self._record(state))
+        self._copies.saves[self._path(args, state)] = self._time(state)
         self.verdict = self._current()
 
     def _hold(self, control: Any) -> None:
@@ -109,11 +109,11 @@ class SpecstopCallback(Observer, TrainerCallback):
         endless = state.num_train_epochs > trainer_state.ENDLESS
         return float(state.global_step if self._steps else self._epochs if endless else state.epoch)
 
-    def _record(self, state: Any) -> Record:
+    def _record(self, state: Any) -> TrainingRecord:
         assert self.monitor
         table = trainer_state.read("the Trainer's log", vars(state) | {"global_step": 0})
-        sheet, pace = Sheet.of([table], RecordOptions()), self._options.get("steps_per_epoch")
-        return Alignment(sheet, self.monitor.tracker.unit, (), pace).record()
+        log, pace = MetricsLog.of([table], RecordOptions()), self._options.get("steps_per_epoch")
+        return Alignment(log, self.monitor.tracker.unit, (), pace).record()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         whole = math.isclose(state.epoch, round(state.epoch), abs_tol=1e-9)

@@ -8,9 +8,9 @@ from typing import Unpack
 from specstop.analysis.options import Options, ScanOptions
 from specstop.analysis.request import Request
 from specstop.analysis.results import FitResult, ScanResult
+from specstop.analysis.run_summary import readable, summarise_run
 from specstop.analysis.scan import scan_result
 from specstop.analysis.source import Source
-from specstop.analysis.subject import outline, readable
 from specstop.errors import (
     CheckpointError,
     MatrixError,
@@ -20,8 +20,8 @@ from specstop.errors import (
     WatchTimeoutError,
 )
 from specstop.history.history import History
-from specstop.history.lineage import IDLE_SECONDS, idle_seconds
-from specstop.history.snapshot import Point
+from specstop.history.restarts import IDLE_SECONDS, idle_seconds
+from specstop.history.snapshot import FittedCheckpoint
 from specstop.records.files import STATE
 from specstop.rules.replay import Replay
 from specstop.runs.discovery import NoCheckpointsError
@@ -95,7 +95,7 @@ class _Follower:
     def poll(self) -> Iterator[ScanResult]:
         source = self._source.refresh(growing=True)
         (history,), _ = readable(source)
-        head = outline(source, history)
+        head = summarise_run(source, history)
         for skipped in head.skipped:
             self.notify(f"{skipped.path} {skipped.reason}; it will be tried again.")
         idle = 0.0 if self._replay or source.is_log else self._idle_seconds(history)
@@ -115,27 +115,29 @@ class _Follower:
             )
 
     def _idle_seconds(self, history: History) -> float:
-        if history.points:
-            return idle_seconds(history.points, time.time())
-        quiet = time.time() - self._source.logbook.modified
+        if history.checkpoints:
+            return idle_seconds(history.checkpoints, time.time())
+        quiet = time.time() - self._source.trainer_logs.modified
         return quiet if quiet > IDLE_SECONDS else 0
 
     def _news(self, head: FitResult, replay: Replay) -> Iterator[ScanResult]:
         history = replay.history
         # The Trainer writes its state only with a save, so there the weights are merely elsewhere.
-        unsaved = not history.points and not history.record.source.endswith(STATE)
+        unsaved = not history.checkpoints and not history.record.source.endswith(STATE)
         for _ in replay.advance():
             result = scan_result(head, replay)
             for warning in result.warnings:
                 self.notify(warning)
             if result.verdict.reason_code == "memorising" and unsaved and replay.rule.reads_weights:
                 self.notify(f"{result.verdict.reason} Waiting for the job to save a checkpoint.")
-            elif self._is_news(replay.past.points) or result.verdict.should_stop:
+            elif self._is_news(replay.timeline.checkpoints) or result.verdict.should_stop:
                 yield result
 
-    def _is_news(self, points: list[Point]) -> bool:
+    def _is_news(self, checkpoints: list[FittedCheckpoint]) -> bool:
         key = (
-            (points[-1].place.position, points[-1].eigenvalues.tobytes()[-64:]) if points else None
+            (checkpoints[-1].position, checkpoints[-1].eigenvalues.tobytes()[-64:])
+            if checkpoints
+            else None
         )
         news = key is not None and key not in self._reported
         self._reported.update([key] if key else [])

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from specstop.errors import MetricsError
-from specstop.history.record import Record
-from specstop.records.sheet import Sheet
-from specstop.runs.positions import Place
+from specstop.history.record import TrainingRecord
+from specstop.records.metrics_log import MetricsLog
+from specstop.runs.positions import Position
 from specstop.spectral.spectrum import Floats
 
 ROUNDING = 0.011  # older Trainers round the epoch to two decimals
@@ -30,17 +30,21 @@ class Alignment:
     """Without a `unit`, the run counts steps if the log has any."""
 
     def __init__(
-        self, sheet: Sheet, unit: str | None, places: Sequence[Place], steps_per_epoch: float | None
+        self,
+        log: MetricsLog,
+        unit: str | None,
+        places: Sequence[Position],
+        steps_per_epoch: float | None,
     ) -> None:
-        self.sheet, self._places = sheet, places
+        self.log, self._places = log, places
         self.notes: list[str] = []
-        has_steps = not np.isnan(sheet.steps).all()
+        has_steps = not np.isnan(log.steps).all()
         self.unit = unit or ("step" if has_steps or steps_per_epoch else "epoch")
-        self.source, self._pace = sheet.table.source, steps_per_epoch
-        loss = sheet.table.columns.get(sheet.used.get("loss", ""))
+        self.source, self._pace = log.table.source, steps_per_epoch
+        loss = log.table.columns.get(log.used.get("loss", ""))
         self._trained = loss.rows if loss else np.array([], dtype=np.int64)
         self._shift = self._steps_count_from_zero() if has_steps else 0
-        self._steps, epochs = sheet.steps + self._shift, sheet.epochs
+        self._steps, epochs = log.steps + self._shift, log.epochs
         known = epochs[~np.isnan(epochs)]
         self._whole = bool(known.size) and bool((known % 1 == 0).all())
         self._offset = self._epoch_offset(known) if self._whole else 0
@@ -50,11 +54,11 @@ class Alignment:
 
     def _steps_count_from_zero(self) -> int:
         """Lightning logs a step before it counts it, and saves after."""
-        steps, epochs = self.sheet.steps, self.sheet.epochs
-        if (epochs % 1 > 0).any() or self.sheet.table.planned:
+        steps, epochs = self.log.steps, self.log.epochs
+        if (epochs % 1 > 0).any() or self.log.table.planned:
             return 0
         saved = [place.step for place in self._places if place.step is not None]
-        at = np.concatenate([steps[c.rows] for c in self.sheet.table.columns.values()] or [steps])
+        at = np.concatenate([steps[c.rows] for c in self.log.table.columns.values()] or [steps])
         if lead := np.isin(at + 1, saved).sum() - np.isin(at, saved).sum():
             return int(lead > 0)
         logged = steps[self._trained if self._trained.size else slice(None)]
@@ -66,14 +70,14 @@ class Alignment:
 
     def _epoch_offset(self, known: Floats) -> int:
         """What turns a row's epoch into the number of passes that are done when it ends."""
-        sheet, first, last = self.sheet, known.min(), known.max()
-        at_zero = sheet.epochs == 0
-        trains_in_zero = at_zero[self._trained].any() or (sheet.steps[at_zero] > 0).any()
+        log, first, last = self.log, known.min(), known.max()
+        at_zero = log.epochs == 0
+        trains_in_zero = at_zero[self._trained].any() or (log.steps[at_zero] > 0).any()
         if self.unit != "epoch" or not self._places:
             return int(
                 trains_in_zero
                 or (first > 1 and self._shift)
-                or (first == 0 and "step" not in sheet.used)
+                or (first == 0 and "step" not in log.used)
             )
         start, end = self._places[0], self._places[-1]
         offset = int(end.time - (end.position or 0))
@@ -126,7 +130,7 @@ class Alignment:
         if self._knots is None:
             if self.unit == "epoch":
                 self._knots = np.r_[0, steps], np.r_[0, times]
-            elif "step" not in self.sheet.used:
+            elif "step" not in self.log.used:
                 self._knots = np.r_[0, steps], np.r_[0, epochs + self._offset]
         elif self.unit == "step" and not self._pace:
             # With several optimisers, Lightning's names count the steps of each.
@@ -149,7 +153,7 @@ class Alignment:
 
     def _clocks(self, name: str) -> tuple[Floats, Floats, Floats]:
         """A column's steps, passes and values."""
-        rows, values = self.sheet.column(name)
+        rows, values = self.log.column(name)
         steps, passes = self._steps[rows], self._epochs[rows]
         if self._whole and not (np.diff(passes) > 0).all():  # several to an epoch
             passes = _spread(passes) if np.isnan(steps).all() else np.full_like(passes, np.nan)
@@ -187,27 +191,27 @@ class Alignment:
         steps, passes, values = self._clocks(name)
         return Series(passes if self.unit == "epoch" else steps, values, passes)
 
-    def record(self) -> Record:
+    def record(self) -> TrainingRecord:
         """Raises if the log has a training loss that cannot be used."""
-        sheet, table = self.sheet, self.sheet.table
-        if sheet.trouble:
-            raise sheet.trouble
+        log, table = self.log, self.log.table
+        if log.trouble:
+            raise log.trouble
         rows = np.empty((0, 4))
-        if "loss" in sheet.used:
-            steps, passes, losses = self._clocks(sheet.used["loss"])
+        if "loss" in log.used:
+            steps, passes, losses = self._clocks(log.used["loss"])
             rates = np.full_like(losses, np.nan)
-            if "lr" in sheet.used:
-                at, known = sheet.column(sheet.used["lr"])
-                clock = self.sheet.epochs if "step" not in sheet.used else self._steps
-                own = clock[sheet.column(sheet.used["loss"]).rows]
+            if "lr" in log.used:
+                at, known = log.column(log.used["lr"])
+                clock = self.log.epochs if "step" not in log.used else self._steps
+                own = clock[log.column(log.used["loss"]).rows]
                 rates = np.r_[np.nan, known][np.searchsorted(clock[at], own, side="right")]
             rows = np.column_stack([steps, passes, losses, rates])
-        return Record(rows, table.planned, table.finished, self.source, sheet.used)
+        return TrainingRecord(rows, table.planned, table.finished, self.source, log.used)
 
     def drawn(self, metric: str) -> dict[str, Series]:
         """The curves that a figure shows beside a metric."""
         found: dict[str, Series] = {}
-        for name in (metric, *self.sheet.table.columns):
+        for name in (metric, *self.log.table.columns):
             if len(found) < 8 and (name == metric or re.search(r"loss|(?<![a-z])acc", name)):
                 try:
                     found[name] = self.series(name)

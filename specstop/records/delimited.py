@@ -35,7 +35,7 @@ def read(source: str, lines: Iterator[str], named: Sequence[str] = ()) -> Table:
     line = top + 2
     try:
         while chunk := list(islice(reader, CHUNK)):
-            cells.take(chunk, line)
+            cells.add_rows(chunk, line)
             line += len(chunk)
     except csv.Error as error:
         raise ValueError(
@@ -82,7 +82,7 @@ class _Cells:
     def _places(self) -> list[int]:
         return [i for i, name in enumerate(self._names) if is_position(name, self._named)]
 
-    def take(self, chunk: list[list[str]], first: int) -> None:
+    def add_rows(self, chunk: list[list[str]], first: int) -> None:
         if set(map(len, chunk)) == {len(self._names)}:
             columns = list(zip(*chunk, strict=True))
             for cells in (columns[index] for index in self._places):
@@ -90,9 +90,9 @@ class _Cells:
                     return self._store(
                         columns, np.arange(first, first + len(chunk), dtype=np.int32)
                     )
-        return self._take_each(chunk, first)
+        return self._add_each(chunk, first)
 
-    def _take_each(self, chunk: list[list[str]], first: int) -> None:
+    def _add_each(self, chunk: list[list[str]], first: int) -> None:
         kept: dict[int, list[str]] = {}
 
         def store() -> None:

@@ -10,7 +10,7 @@ from itertools import chain, takewhile
 from specstop.errors import CheckpointError, MetricsError
 from specstop.records import delimited, events, json_lines, trainer_state
 from specstop.records.table import Table
-from specstop.runs.storage import Entry, Location, cause
+from specstop.runs.storage import FileInfo, Location, cause
 
 STATE = "trainer_state.json"
 EVENTS = r".*\.tfevents\..*"
@@ -26,7 +26,7 @@ LOG_FOLDERS = re.compile(r"logs?|runs|tensorboard|tb(_logs)?|lightning_logs|csv_
 BENEATH = 3
 
 
-def listing(folder: Location) -> list[Entry]:
+def listing(folder: Location) -> list[FileInfo]:
     with suppress(OSError):
         return folder.entries()
     return []
@@ -44,7 +44,7 @@ def is_trainers_log(location: Location) -> bool:
     )
 
 
-def logs_in(folder: Location, everywhere: bool = False, depth: int = BENEATH) -> list[Entry]:
+def logs_in(folder: Location, everywhere: bool = False, depth: int = BENEATH) -> list[FileInfo]:
     """The logs in a folder and beneath its `logs` or `runs`; or beneath any that it has."""
     found = []
     for entry in listing(folder):
@@ -55,10 +55,10 @@ def logs_in(folder: Location, everywhere: bool = False, depth: int = BENEATH) ->
     return found
 
 
-def by_kind(entries: Iterable[Entry]) -> list[list[Entry]]:
+def by_kind(entries: Iterable[FileInfo]) -> list[list[FileInfo]]:
     """Each group is one log, in the order of its parts."""
 
-    def order(entry: Entry) -> tuple[list[int], str]:
+    def order(entry: FileInfo) -> tuple[list[int], str]:
         text = entry.name if re.fullmatch(EVENTS, entry.name) else entry.location.path
         return [int(digits) for digits in re.findall(r"\d+", text)], entry.location.path
 

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from specstop.analysis.results import (
-    FURTHER_TESTS,
+    FIT_ONLY,
     MEASURES,
     Checkpoint,
     FitResult,
@@ -62,7 +62,7 @@ def checkpoint(row: Checkpoint) -> Document:
         return document | {"fit": row.fit and asdict(row.fit)} | measures
     return document | {
         "phase": row.phase,
-        "fit": _fields(row.fit, *FURTHER_TESTS),
+        "fit": _fields(row.fit, *FIT_ONLY),
         "indicator": _fields(row.indicator),
         "figures": [_fields(figure) for figure in row.figures],
     }

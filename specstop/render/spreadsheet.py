@@ -9,10 +9,10 @@ from dataclasses import fields
 from itertools import product
 from typing import TYPE_CHECKING
 
-from specstop.analysis.results import FURTHER_TESTS, MEASURES, Checkpoint, FitResult, ScanResult
+from specstop.analysis.results import FIT_ONLY, MEASURES, Checkpoint, FitResult, ScanResult
 from specstop.render import wording
 from specstop.render.text import safe
-from specstop.rules.verdict import Figure
+from specstop.rules.verdict import Measurement
 from specstop.spectral.indicator import Indicator
 from specstop.spectral.tail import Comparison, TailFit
 from specstop.weights.names import layer_of
@@ -51,7 +51,7 @@ def _cell(value: object) -> object:
 
 
 def _columns(kind: type, record: object, prefix: str = "") -> Row:
-    names = [field.name for field in fields(kind) if field.name not in FURTHER_TESTS]
+    names = [field.name for field in fields(kind) if field.name not in FIT_ONLY]
     return {prefix + name: getattr(record, name, None) for name in names}
 
 
@@ -69,7 +69,7 @@ def _start(row: Checkpoint | None) -> Row:
     return own | _columns(TailFit, row and row.fit)
 
 
-def scanned(result: ScanResult, row: Checkpoint | None, figures: Sequence[Figure] = ()) -> Row:
+def scanned(result: ScanResult, row: Checkpoint | None, figures: Sequence[Measurement] = ()) -> Row:
     own = _start(row) | {"phase": row and row.phase}
     own |= _columns(Indicator, row and row.indicator, "indicator_")
     own["matrix"] = result.matrix.name or None
@@ -83,7 +83,7 @@ def watched(result: ScanResult) -> Row:
     return row | {"status": result.verdict.status} | figures
 
 
-def figure_columns(figures: Sequence[Figure]) -> Row:
+def figure_columns(figures: Sequence[Measurement]) -> Row:
     own: Row = dict.fromkeys(name + end for name in FIGURES for end in ("", "_limit"))
     for figure in figures:
         own |= {figure.name: figure.value, f"{figure.name}_limit": figure.limit}

@@ -8,7 +8,7 @@ import numpy as np
 
 from specstop.history.history import History
 from specstop.rules import RULES
-from specstop.rules.baselines import BASELINES, Choice, Course
+from specstop.rules.baselines import BASELINES, Choice, FinishedRun
 from specstop.rules.replay import Replay
 from specstop.rules.verdict import Status, Verdict
 
@@ -52,7 +52,7 @@ class Summary:
     harms: int
 
 
-def trials(history: History, run: Course, patience: int) -> list[Trial]:
+def trials(history: History, run: FinishedRun, patience: int) -> list[Trial]:
     replays = {"hindsight": Replay(history), "live": Replay(history, patience)}
     found = []
     for mode, replay in replays.items():
@@ -67,7 +67,7 @@ def trials(history: History, run: Course, patience: int) -> list[Trial]:
     return found
 
 
-def _choice(verdict: Verdict, run: Course) -> Choice | None:
+def _choice(verdict: Verdict, run: FinishedRun) -> Choice | None:
     """A job ends at the first point at or after its stop, and keeps the nearest that it has."""
     if verdict.position is None:
         return None
@@ -79,7 +79,7 @@ def _choice(verdict: Verdict, run: Course) -> Choice | None:
     return kept, end if verdict.should_stop else None
 
 
-def _trial(rule: str, mode: str, run: Course, choice: Choice | None, status: Status) -> Trial:
+def _trial(rule: str, mode: str, run: FinishedRun, choice: Choice | None, status: Status) -> Trial:
     if choice is None:
         return Trial(rule, mode, status, None, None, None, 0.0)
     kept, end = choice

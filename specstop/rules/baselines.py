@@ -11,7 +11,7 @@ Choice = tuple[int, int | None]  # the index to keep, and that at which the job 
 
 
 @dataclass(frozen=True)
-class Course:
+class FinishedRun:
     """A whole run in hindsight: the points at which it could have been ended, and their regret."""
 
     positions: list[int | None]
@@ -20,25 +20,25 @@ class Course:
     passes: Floats  # NaN where unknown
 
 
-Baseline = Callable[[Course, int], Choice | None]
+Baseline = Callable[[FinishedRun, int], Choice | None]
 
 
 def fraction(share: float) -> Baseline:
-    def choose(run: Course, patience: int) -> Choice:
+    def choose(run: FinishedRun, patience: int) -> Choice:
         index = int(np.abs(run.times - share * run.times[-1]).argmin())
         return index, index
 
     return choose
 
 
-def three_passes(run: Course, patience: int) -> Choice | None:
+def three_passes(run: FinishedRun, patience: int) -> Choice | None:
     if np.isnan(run.passes).all():
         return None
     index = int(np.nanargmin(np.abs(run.passes - 3)))
     return index, index
 
 
-def validation_patience(run: Course, patience: int) -> Choice:
+def validation_patience(run: FinishedRun, patience: int) -> Choice:
     regrets, best = np.nan_to_num(run.regrets, nan=np.inf), int(np.isnan(run.regrets).argmin())
     for index in range(best, len(regrets)):
         if regrets[index] < regrets[best]:

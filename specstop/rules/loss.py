@@ -3,10 +3,10 @@
 import math
 from dataclasses import replace
 
-from specstop.rules.curve import DIVERGED, FIRST_LOOK, LEAST_STEP, Curve, Sign
-from specstop.rules.past import Past
+from specstop.rules.loss_curve import DIVERGED, FIRST_LOOK, LEAST_STEP, LossCurve, Sign
 from specstop.rules.rule import Plan, Rule, lost_weights
-from specstop.rules.verdict import Figure, Status, Verdict
+from specstop.rules.timeline import Timeline
+from specstop.rules.verdict import Measurement, Status, Verdict
 
 NO_RECORD = "no_training_record"
 
@@ -25,29 +25,29 @@ class Loss(Rule):
             return f"the loss needs ten entries an epoch; set a lower {plan.entries_setting}"
         return None
 
-    def may_keep(self, past: Past) -> list[float]:
-        curve = past.curve
+    def may_keep(self, timeline: Timeline) -> list[float]:
+        curve = timeline.curve
         times = [curve.lowest_at, curve.now]
         if curve.passes and curve.passes[-1] >= 1:
             times.append(curve.time_of(curve.passes[-1] // 1))
-        return times + super().may_keep(past)
+        return times + super().may_keep(timeline)
 
-    def decide(self, past: Past) -> Verdict:
-        curve = past.curve
+    def decide(self, timeline: Timeline) -> Verdict:
+        curve = timeline.curve
         if curve.sign:
-            return _stop(past, curve.sign)
-        if lost := lost_weights(past):
+            return _stop(timeline, curve.sign)
+        if lost := lost_weights(timeline):
             return lost
         if not curve.times:
             reason = "There is no record of the training loss."
-            return past.verdict(Status.INCONCLUSIVE, NO_RECORD, reason)
+            return timeline.verdict(Status.INCONCLUSIVE, NO_RECORD, reason)
         look = curve.looks[-1] if curve.looks and not curve.coarse else None
         if look:
             status, code = Status.CONTINUE, "not_memorising"
             reason = f"No clear memorising: at a new pass the loss drops {look.figure}."
         else:
             status, code, reason = _cannot_see(curve)
-        verdict = past.verdict(status, code, reason)
+        verdict = timeline.verdict(status, code, reason)
         cautions = []
         if look and look.step > max(LEAST_STEP, 2 * look.error):
             cautions.append(
@@ -58,11 +58,11 @@ class Loss(Rule):
                 f"The training loss is {curve.level / curve.lowest - 1:.0%} above its lowest."
             )
         if curve.has_risen or status is Status.CONTINUE:
-            verdict = past.keeping(verdict, curve.best_time)
+            verdict = timeline.keeping(verdict, curve.best_time)
         return replace(verdict, cautions=tuple(cautions), figure=look.figure if look else None)
 
 
-def _stop(past: Past, sign: Sign) -> Verdict:
+def _stop(timeline: Timeline, sign: Sign) -> Verdict:
     figure = None
     if sign.look:
         figure = sign.look.figure
@@ -71,22 +71,22 @@ def _stop(past: Past, sign: Sign) -> Verdict:
             f"{figure} where a new pass begins."
         )
     elif sign.rise:
-        figure = Figure("loss_rise", sign.rise, DIVERGED)
+        figure = Measurement("loss_rise", sign.rise, DIVERGED)
         reason = f"The training has diverged: its loss has risen by a factor of {figure}."
     else:
         reason = "The training has diverged: its loss is NaN, infinite or suddenly 0."
-    verdict = past.verdict(Status.STOP, sign.code, reason)
-    verdict = replace(past.keeping(verdict, sign.keep, before=not sign.look), figure=figure)
-    if past.points and past.points[0].place.time > 1.5 * sign.time:
+    verdict = timeline.verdict(Status.STOP, sign.code, reason)
+    verdict = replace(timeline.keeping(verdict, sign.keep, before=not sign.look), figure=figure)
+    if timeline.checkpoints and timeline.checkpoints[0].time > 1.5 * sign.time:
         late = (
-            f"The loss pointed at {past.unit} {past.position(sign.keep)}, long before the first "
+            f"The loss pointed at {timeline.unit} {timeline.position(sign.keep)}, long before the first "
             "checkpoint that is left."
         )
-        return replace(verdict, known_at=past.position(sign.time, up=True), cautions=(late,))
+        return replace(verdict, known_at=timeline.position(sign.time, up=True), cautions=(late,))
     return verdict
 
 
-def _cannot_see(curve: Curve) -> tuple[Status, str, str]:
+def _cannot_see(curve: LossCurve) -> tuple[Status, str, str]:
     """Why memorising cannot be tested, and what the loss says all the same."""
     fall, passes = curve.fall, curve.passes[-1]
     trend = ""

@@ -10,7 +10,7 @@ from statistics import median
 
 import numpy as np
 
-from specstop.history.snapshot import Point
+from specstop.history.snapshot import FittedCheckpoint
 from specstop.settings import PAPER_X_MIN, Settings
 from specstop.spectral.profile import Profile
 from specstop.spectral.spectrum import Floats
@@ -68,15 +68,15 @@ class Phases:
     def has_stood_still(self) -> bool:
         return bool(self._still)
 
-    def add(self, point: Point) -> None:
+    def add(self, checkpoint: FittedCheckpoint) -> None:
         self.movements.append(None)
-        if not (point.fit and point.profile):
+        if not (checkpoint.fit and checkpoint.profile):
             return
-        fit, usable, time = point.fit, self.usable, max(point.place.time, 1e-3)
+        fit, usable, time = checkpoint.fit, self.usable, max(checkpoint.time, 1e-3)
         papers_tail = 2 <= fit.alpha < HEAVY_ALPHA and fit.R > 0
-        row = np.array([1, math.log(time), papers_tail, *point.profile.shape])
+        row = np.array([1, math.log(time), papers_tail, *checkpoint.profile.shape])
         sums = np.outer(row, row) + (usable[-1].sums if usable else 0)
-        usable.append(now := _Seen(len(self.movements) - 1, time, fit, point.profile, sums))
+        usable.append(now := _Seen(len(self.movements) - 1, time, fit, checkpoint.profile, sums))
         if now.tailed:
             self._tail_time = min(self._tail_time, time)
         self.saturated = self.obstacle = None

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 
 from specstop.history.history import History
 from specstop.rules import RULES
-from specstop.rules.curve import EPSILON
-from specstop.rules.past import Past
+from specstop.rules.loss_curve import EPSILON
 from specstop.rules.rule import Rule
+from specstop.rules.timeline import Timeline
 from specstop.rules.verdict import Verdict
-from specstop.runs.positions import Place
+from specstop.runs.positions import Position
 
 
 class Replay:
@@ -26,13 +26,13 @@ class Replay:
         self._start()
 
     def _start(self) -> None:
-        self.past = Past(self.history, self._patience or 1)
+        self.timeline = Timeline(self.history, self._patience or 1)
         self._began = self._identity()
         self._stops: dict[str, Verdict] = {}
         self._rows = 0
 
     def _identity(self) -> tuple[object, ...]:
-        return self.history.revision, self.history.unit, bool(self.history.points)
+        return self.history.revision, self.history.unit, bool(self.history.checkpoints)
 
     def advance(self) -> Iterator[None]:
         """Pause after each moment that has not been seen yet.
@@ -41,25 +41,25 @@ class Replay:
         The record has moments of its own where there are none, or the next is overdue.
         """
         history = self.history
-        coming = history.points[len(self.past.points) :][:1]
-        overtaken = coming and coming[0].place.time < self.past.curve.now - EPSILON
+        coming = history.checkpoints[len(self.timeline.checkpoints) :][:1]
+        overtaken = coming and coming[0].time < self.timeline.curve.now - EPSILON
         if self._began != self._identity() or overtaken:
             self._start()
-        past = self.past
-        while len(past.points) < len(history.points):
-            point = history.points[len(past.points)]
-            yield from self._follow_record(point.place.time)
-            past.add(point)
+        timeline = self.timeline
+        while len(timeline.checkpoints) < len(history.checkpoints):
+            checkpoint = history.checkpoints[len(timeline.checkpoints)]
+            yield from self._follow_record(checkpoint.time)
+            timeline.add(checkpoint)
             self._ask()
             yield
-        while len(past.lost) < len(history.lost):
-            past.now = history.lost[len(past.lost)]
-            past.lost.append(past.now)
+        while len(timeline.lost) < len(history.lost):
+            timeline.now = history.lost[len(timeline.lost)]
+            timeline.lost.append(timeline.now)
             self._ask()
             yield
         record = history.record
         if self._rows < len(record) and (
-            record.finished or self._is_due(record.times(past.unit)[-1])
+            record.finished or self._is_due(record.times(timeline.unit)[-1])
         ):
             yield from self._follow_record(math.inf)
             if record.finished:
@@ -67,15 +67,15 @@ class Replay:
                 yield
 
     def _is_due(self, time: float) -> bool:
-        points = self.past.points
-        if not points:
-            return not self.history.points
-        return time > points[-1].place.time + 2 * self.past.pace
+        checkpoints = self.timeline.checkpoints
+        if not checkpoints:
+            return not self.history.checkpoints
+        return time > checkpoints[-1].time + 2 * self.timeline.pace
 
     def _follow_record(self, until: float) -> Iterator[None]:
-        record, curve = self.history.record, self.past.curve
+        record, curve = self.history.record, self.timeline.curve
         if self._rows < len(record):
-            end = bisect_right(record.times(self.past.unit), until + EPSILON, lo=self._rows)
+            end = bisect_right(record.times(self.timeline.unit), until + EPSILON, lo=self._rows)
             rows, self._rows = record.rows[self._rows : end], end
             for _ in curve.extend(rows):
                 if curve.sign and curve.now < until - EPSILON and self._is_due(curve.now):
@@ -83,14 +83,14 @@ class Replay:
                     yield
 
     def _ask_between(self) -> None:
-        time = self.past.curve.now
-        self.past.now = Place(self.past.position(time, up=True), time, None, None)
+        time = self.timeline.curve.now
+        self.timeline.now = Position(self.timeline.position(time, up=True), time, None, None)
         self._ask([rule for rule in RULES.values() if rule.works_without_weights])
 
     def _ask(self, rules: Iterable[Rule] = RULES.values()) -> None:
         for rule in rules:
             if rule.name not in self._stops and (self._patience or not rule.revises):
-                verdict = rule.decide(self.past)
+                verdict = rule.decide(self.timeline)
                 if verdict.should_stop:
                     self._stops[rule.name] = verdict
 
@@ -101,4 +101,4 @@ class Replay:
 
     def verdict(self, rule: str | None = None) -> Verdict:
         name = rule or self.rule.name
-        return self._stops.get(name) or RULES[name].decide(self.past)
+        return self._stops.get(name) or RULES[name].decide(self.timeline)

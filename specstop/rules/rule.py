@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from specstop.rules.past import Past
+from specstop.rules.timeline import Timeline
 from specstop.rules.verdict import Status, Verdict
 
 LOST = 2  # checkpoints in a row; one alone may be a faulty save
@@ -27,27 +27,29 @@ class Rule(ABC):
     revises = False  # with the whole run known, it may take back a stop that it gave live
 
     @abstractmethod
-    def decide(self, past: Past) -> Verdict: ...
+    def decide(self, timeline: Timeline) -> Verdict: ...
 
     @abstractmethod
     def why_idle(self, plan: Plan) -> str | None:
         """What to change, if it could never give a stop in time."""
 
-    def may_keep(self, past: Past) -> list[float]:
+    def may_keep(self, timeline: Timeline) -> list[float]:
         """The times so far that a later stop may name, beside that of the verdict now."""
-        return [point.place.time for point in past.points[-1:]]
+        return [checkpoint.time for checkpoint in timeline.checkpoints[-1:]]
 
-    def x_min(self, past: Past) -> float:
+    def x_min(self, timeline: Timeline) -> float:
         """The threshold of the indicator that is shown beside its verdict."""
-        return past.phases.x_min
+        return timeline.phases.x_min
 
-    def peak_x_min(self, past: Past) -> float:
+    def peak_x_min(self, timeline: Timeline) -> float:
         """That of the paper's peak."""
-        return past.papers_x_min
+        return timeline.papers_x_min
 
 
-def lost_weights(past: Past) -> Verdict | None:
-    if len(past.lost) < LOST or not past.points:
+def lost_weights(timeline: Timeline) -> Verdict | None:
+    if len(timeline.lost) < LOST or not timeline.checkpoints:
         return None
-    reason = f"The weights have held NaN or infinite values since {past.label(past.lost[0])}."
-    return past.verdict(Status.STOP, "diverged", reason, past.points[-1])
+    reason = (
+        f"The weights have held NaN or infinite values since {timeline.label(timeline.lost[0])}."
+    )
+    return timeline.verdict(Status.STOP, "diverged", reason, timeline.checkpoints[-1])

@@ -12,7 +12,7 @@ class Status(StrEnum):
 
 
 @dataclass(frozen=True)
-class Figure:
+class Measurement:
     """The number that decides a rule, beside its limit."""
 
     name: str
@@ -40,7 +40,7 @@ class Verdict:
     reason: str
     window: tuple[int | None, int | None] | None = None  # among which `position` was chosen
     cautions: tuple[str, ...] = ()
-    figure: Figure | None = None
+    figure: Measurement | None = None
 
     @property
     def should_stop(self) -> bool:
@@ -56,6 +56,6 @@ class Verdict:
             "status": Status(plain["status"]),
             "window": plain["window"] and tuple(plain["window"]),
             "cautions": tuple(plain["cautions"]),
-            "figure": plain["figure"] and Figure(**plain["figure"]),
+            "figure": plain["figure"] and Measurement(**plain["figure"]),
         }
         return cls(**plain | typed)

@@ -7,13 +7,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from specstop.errors import RunError
-from specstop.runs.candidates import (
+from specstop.runs.limits import FOLDER_DEPTH
+from specstop.runs.options import ReadOptions
+from specstop.runs.positions import SUFFIX, Counters, from_name, from_regex, spelled_out, stem
+from specstop.runs.saved import (
     AVERAGED,
     NOT_WEIGHTS,
     RANK,
     SHARD,
     SHARD_INDEX,
-    Candidate,
+    SavedCheckpoint,
     is_labelled,
     is_model_file,
     matches,
@@ -22,10 +25,7 @@ from specstop.runs.candidates import (
     positioned,
     weight_files,
 )
-from specstop.runs.limits import FOLDER_DEPTH
-from specstop.runs.options import ReadOptions
-from specstop.runs.positions import SUFFIX, Stamp, from_name, from_regex, spelled_out, stem
-from specstop.runs.storage import Entry, Location, cause
+from specstop.runs.storage import FileInfo, Location, cause
 
 CHECKPOINT_FOLDER = re.compile(
     r"(check_?point|ckpt|chkpt|snapshot|save|model|state)?[-_]?\d+", re.I
@@ -51,17 +51,21 @@ class SeveralRunsError(RunError):
 class Run:
     root: Location  # what paths are relative to
     folder: Location  # where the checkpoints were found
-    candidates: list[Candidate]
+    candidates: list[SavedCheckpoint]
     glob: str | None = None
     earlier: tuple[Location, ...] = ()  # the folders from which it was resumed
 
     @classmethod
     def joined(cls, parts: "list[Run]") -> "Run":
         """Each later part replaces the earlier from its own first checkpoint on."""
-        found: list[Candidate] = []
+        found: list[SavedCheckpoint] = []
         for part in parts:
-            stamps = [candidate.stamp for candidate in part.candidates if candidate.numbered]
-            found = [c for c in found if c.numbered and all(map(c.stamp.is_before, stamps))]
+            all_counters = [
+                candidate.counters for candidate in part.candidates if candidate.numbered
+            ]
+            found = [
+                c for c in found if c.numbered and all(map(c.counters.is_before, all_counters))
+            ]
             found += part.candidates
         *earlier, last = (part.folder for part in parts)
         return cls(parts[0].root, last, found, None, tuple(earlier))
@@ -122,12 +126,12 @@ def _numbers_apart(name: str) -> tuple[str, list[int]]:
 class _Search:
     def __init__(self, root: Location, options: ReadOptions) -> None:
         self.root, self.options = root, options
-        self._listings: dict[Location, list[Entry]] = {root: root.entries()}
-        self._sides: dict[Location, list[Entry]] = {}
-        self._stems: dict[Location, dict[str, list[Entry]]] = {}
+        self._listings: dict[Location, list[FileInfo]] = {root: root.entries()}
+        self._sides: dict[Location, list[FileInfo]] = {}
+        self._stems: dict[Location, dict[str, list[FileInfo]]] = {}
         self._visited: set[str] = set()
 
-    def given_file(self, entry: Entry) -> Run:
+    def given_file(self, entry: FileInfo) -> Run:
         return Run(self.root, self.root, [self._candidate(entry, entry, [self.root])])
 
     def given_folder(self) -> list[Run]:
@@ -148,7 +152,7 @@ class _Search:
             folder = folder.parent
         return None
 
-    def _list(self, folder: Location) -> list[Entry]:
+    def _list(self, folder: Location) -> list[FileInfo]:
         if folder not in self._listings:
             try:
                 self._listings[folder] = folder.entries()
@@ -156,7 +160,7 @@ class _Search:
                 self._listings[folder] = []
         return self._listings[folder]
 
-    def _subfolders(self, folder: Location) -> list[Entry]:
+    def _subfolders(self, folder: Location) -> list[FileInfo]:
         return [
             entry
             for entry in self._list(folder)
@@ -180,7 +184,7 @@ class _Search:
         loose = [entry for entry in files if not is_model_file(entry)]
         members = [self._candidate(entry, entry, trail) for entry in loose]
         if whole:
-            members.append(self._candidate(Entry(folder, True), whole, trail))
+            members.append(self._candidate(FileInfo(folder, True), whole, trail))
         folders = [
             self._candidate(entry, self._model_in(entry.location), trail)
             for entry in self._subfolders(folder)
@@ -188,7 +192,7 @@ class _Search:
         ]
         if any(candidate.weights for candidate in folders):
             members += folders
-        if len(numbered_here := [member for member in members if member.stamp]) > 1:
+        if len(numbered_here := [member for member in members if member.counters]) > 1:
             found = numbered_here if self.options.position_regex else one_series(folder, members)
             return [Run(self.root, folder, found)]
 
@@ -200,14 +204,14 @@ class _Search:
             if self._relative(entry.location) not in taken
             for run in self._runs([*trail, entry.location])
         ]
-        numbered = [run for run in beneath if any(c.stamp for c in run.candidates)]
+        numbered = [run for run in beneath if any(c.counters for c in run.candidates)]
         series = [run for run in numbered if len(run.candidates) > 1]
         if series or not members:
             return numbered or beneath
         lone = whole and not any(candidate.weights for candidate in folders)
         return [Run(self.root, folder, members[-1:] if lone else members)]
 
-    def _is_checkpoint_folder(self, entry: Entry) -> bool:
+    def _is_checkpoint_folder(self, entry: FileInfo) -> bool:
         if self.options.position_regex:
             named = bool(from_regex(self.options.position_regex, self._relative(entry.location)))
         else:
@@ -226,7 +230,7 @@ class _Search:
             depth > 1 and any(self._holds_series(e.location, depth - 1) for e in subfolders)
         )
 
-    def _model_in(self, folder: Location, depth: int = 2) -> Entry | None:
+    def _model_in(self, folder: Location, depth: int = 2) -> FileInfo | None:
         """The weights of a checkpoint that is a folder."""
         if found := model_files(self._list(folder)):
             return found[0]
@@ -240,18 +244,20 @@ class _Search:
             return "."
         return location.path.removeprefix(self.root.path.rstrip("/") + "/")
 
-    def _candidate(self, entry: Entry, weights: Entry | None, trail: list[Location]) -> Candidate:
+    def _candidate(
+        self, entry: FileInfo, weights: FileInfo | None, trail: list[Location]
+    ) -> SavedCheckpoint:
         path = self._relative(entry.location)
         if self.options.position_regex:
-            stamp = from_regex(self.options.position_regex, path)
+            counters = from_regex(self.options.position_regex, path)
         elif entry.location == trail[-1]:  # the folder that was asked for, or that holds a run
             name = entry.location.absolute().name
             alone = not self._holds_series(entry.location, 1)
-            stamp = from_name(name, True) if alone and is_labelled(name) else Stamp()
+            counters = from_name(name, True) if alone and is_labelled(name) else Counters()
         else:
-            stamp = from_name(entry.name, entry.is_dir)
+            counters = from_name(entry.name, entry.is_dir)
         if weights is None:
-            return Candidate(path, None, stamp)
+            return SavedCheckpoint(path, None, counters)
 
         home = trail[-1] if weights is entry else weights.location.parent
         own = [weights]
@@ -265,10 +271,10 @@ class _Search:
             for e in self._side_files(folder)
             if e.name != "trainer_state.json" or (entry.is_dir and folder in near)
         ]
-        return Candidate(
+        return SavedCheckpoint(
             path,
             weights.location,
-            stamp,
+            counters,
             version=";".join(f"{e.size}:{e.version}" for e in own if not e.is_dir),
             modified=weights.modified,
             side_files=tuple(side_files),
@@ -276,19 +282,19 @@ class _Search:
             rivals=tuple(e.name for e in model_files(self._list(home))[1:]) if entry.is_dir else (),
         )
 
-    def _by_stem(self, folder: Location) -> dict[str, list[Entry]]:
+    def _by_stem(self, folder: Location) -> dict[str, list[FileInfo]]:
         if folder not in self._stems:
             self._stems[folder] = defaultdict(list)
             for entry in self._list(folder):
                 self._stems[folder][stem(entry.name)].append(entry)
         return self._stems[folder]
 
-    def _side_files(self, folder: Location) -> list[Entry]:
+    def _side_files(self, folder: Location) -> list[FileInfo]:
         if folder not in self._sides:
             self._sides[folder] = [e for e in self._list(folder) if e.name in SIDE_FILES]
         return self._sides[folder]
 
-    def _ranks(self, weights: Entry, home: Location) -> int:
+    def _ranks(self, weights: FileInfo, home: Location) -> int:
         """How many tensor-parallel ranks saved a part of this checkpoint, each in its own file."""
         for name, folder in ((weights.name, home), (home.name, home.parent)):
             if RANK.search(name):
@@ -297,7 +303,7 @@ class _Search:
                 return max(1, len(peers), int(RANK.findall(name)[0]) + 1)
         return 1
 
-    def _glob(self, parts: list[str], trail: list[Location]) -> Iterator[Candidate]:
+    def _glob(self, parts: list[str], trail: list[Location]) -> Iterator[SavedCheckpoint]:
         pattern, *rest = parts
         folder = trail[-1]
         if pattern == "**":
@@ -317,6 +323,6 @@ class _Search:
                     yield self._candidate(entry, weights, trail)
             elif not rest and (entry in weights_here or not (loose or SUFFIX.search(entry.name))):
                 candidate = self._candidate(entry, entry, trail)
-                if not candidate.stamp and len(trail) > 1 and not self.options.position_regex:
-                    candidate = replace(candidate, stamp=from_name(folder.name, True))
+                if not candidate.counters and len(trail) > 1 and not self.options.position_regex:
+                    candidate = replace(candidate, counters=from_name(folder.name, True))
                 yield candidate

@@ -50,7 +50,7 @@ STEP_KEYS = (
 
 
 @dataclass(frozen=True)
-class Stamp:
+class Counters:
     """What is known of when a checkpoint was saved. `number` is one in its name with no label."""
 
     epoch: float | None = None
@@ -67,13 +67,13 @@ class Stamp:
         """For sorting. The epoch comes first, since some loops count each one's steps afresh."""
         return self.epoch or 0, self.step or 0, self.number or 0
 
-    def is_before(self, other: "Stamp") -> bool:
+    def is_before(self, other: "Counters") -> bool:
         pairs = (self.epoch, other.epoch), (self.step, other.step), (self.number, other.number)
         return next((a < b for a, b in pairs if a is not None and b is not None and a != b), False)
 
 
 @dataclass(frozen=True)
-class Place:
+class Position:
     position: int | None
     time: float  # completed epochs or steps
     epoch: float | None
@@ -123,95 +123,103 @@ def bare_numbers(name: str) -> list[int]:
     return [int(digits) for digits in re.findall(r"\d{1,15}", _NOISE.sub("", spelled_out(name)))]
 
 
-def from_name(name: str, is_dir: bool = False) -> Stamp:
+def from_name(name: str, is_dir: bool = False) -> Counters:
     """The position that a name states, or the last bare number in it."""
     text = spelled_out(name)
     epoch, step = _labelled(_EPOCH, text), _labelled(_STEP, text)
     if epoch is not None or step is not None:
-        return Stamp(
+        return Counters(
             epoch,
             None if step is None else int(step),
             from_zero="epoch=" in text and name.endswith(".ckpt"),
         )
     if found := re.fullmatch(r"checkpoint_(\d+)_(\d+)\.pt", name):  # fairseq, within an epoch
-        return Stamp(int(found[1]), int(found[2]))
+        return Counters(int(found[1]), int(found[2]))
     if found := re.fullmatch(r"checkpoint(\d+)\.pt|checkpoint-(\d+)\.pth\.tar", name):
-        return Stamp(int(found[1] or found[2]), from_zero=not found[1])  # fairseq; timm
+        return Counters(int(found[1] or found[2]), from_zero=not found[1])  # fairseq; timm
     if is_dir and (found := re.fullmatch(r"checkpoint-(\d{1,15})", text)):  # Hugging Face
-        return Stamp(step=int(found[1]))
+        return Counters(step=int(found[1]))
     numbers = bare_numbers(name)
-    return Stamp(number=numbers[-1] if numbers else None)
+    return Counters(number=numbers[-1] if numbers else None)
 
 
-def from_regex(pattern: str, path: str) -> Stamp:
+def from_regex(pattern: str, path: str) -> Counters:
     if not (found := re.search(pattern, path)):
-        return Stamp()
+        return Counters()
     groups = {name: text for name, text in found.groupdict().items() if name in ("epoch", "step")}
     texts = groups or {"number": found[1]}
     whole = {name: int(text) for name, text in texts.items() if text and text.isdecimal()}
-    return Stamp(whole.get("epoch"), whole.get("step"), whole.get("number"))
+    return Counters(whole.get("epoch"), whole.get("step"), whole.get("number"))
 
 
-def completed(stamp: Stamp, numbers: Mapping[str, float]) -> Stamp:
+def completed(counters: Counters, numbers: Mapping[str, float]) -> Counters:
     """A name's stamp with what the checkpoint or its trainer_state.json adds. The name wins."""
     epoch = _whole(next((numbers[key] for key in EPOCH_KEYS if key in numbers), None))
     step = next((int(numbers[key]) for key in STEP_KEYS if key in numbers), None)
-    if (number := stamp.number) is not None:
+    if (number := counters.number) is not None:
         # Names are often one ahead of what the loop stored.
         if step is not None and abs(step - number) <= 1 and epoch != number:
-            stamp = Stamp(step=number)
+            counters = Counters(step=number)
         elif epoch is not None and abs(epoch - number) <= 1:
-            stamp = Stamp(epoch=number)
-    lightning = "pytorch-lightning_version" in numbers and stamp.epoch in (None, epoch)
-    return Stamp(
-        epoch if stamp.epoch is None else stamp.epoch,
-        step if stamp.step is None else stamp.step,
-        stamp.number,
-        stamp.from_zero or lightning,
-        by_step=stamp.epoch is None and stamp.step is not None and EPOCH_KEYS[0] not in numbers,
+            counters = Counters(epoch=number)
+    lightning = "pytorch-lightning_version" in numbers and counters.epoch in (None, epoch)
+    return Counters(
+        epoch if counters.epoch is None else counters.epoch,
+        step if counters.step is None else counters.step,
+        counters.number,
+        counters.from_zero or lightning,
+        by_step=counters.epoch is None
+        and counters.step is not None
+        and EPOCH_KEYS[0] not in numbers,
     )
 
 
-def arrange(stamps: Sequence[Stamp]) -> tuple[str, list[Place], bool]:
+def arrange(all_counters: Sequence[Counters]) -> tuple[str, list[Position], bool]:
     """The run's unit, each checkpoint's place, and whether the unit is only a guess.
 
     The unit is the first of epoch, step and bare number that tells the most checkpoints apart.
     """
     columns: dict[str, list[float | None]] = {
-        "epoch": [s.epoch if s.epoch is not None and s.epoch % 1 == 0 else None for s in stamps],
-        "step": [s.step for s in stamps],
-        "number": [s.number for s in stamps],
+        "epoch": [
+            s.epoch if s.epoch is not None and s.epoch % 1 == 0 else None for s in all_counters
+        ],
+        "step": [s.step for s in all_counters],
+        "number": [s.number for s in all_counters],
     }
-    if stamps and all(stamp.by_step or stamp.epoch is None for stamp in stamps):
+    if all_counters and all(
+        counters.by_step or counters.epoch is None for counters in all_counters
+    ):
         columns["epoch"] = []
     kind = max(columns, key=lambda name: len(set(columns[name]) - {None}))
-    positions = [None if v is None else int(v) for v in columns[kind] or [None] * len(stamps)]
+    positions = [None if v is None else int(v) for v in columns[kind] or [None] * len(all_counters)]
     if kind == "step":
-        positions = _counted_on(stamps) or positions
+        positions = _counted_on(all_counters) or positions
     known = sorted({position for position in positions if position is not None})
     unit = kind
     if kind == "number":
         unit = "epoch" if any(b - a == 1 for a, b in pairwise(known)) else "step"
-    from_zero = unit == "epoch" and (known[:1] == [0] or any(s.from_zero for s in stamps))
+    from_zero = unit == "epoch" and (known[:1] == [0] or any(s.from_zero for s in all_counters))
     places = [
-        Place(
+        Position(
             position,
             (position or 0) + from_zero,
-            position if unit == "epoch" else stamp.epoch,
-            position if unit == "step" else stamp.step,
+            position if unit == "epoch" else counters.epoch,
+            position if unit == "step" else counters.step,
         )
-        for stamp, position in zip(stamps, positions, strict=True)
+        for counters, position in zip(all_counters, positions, strict=True)
     ]
     return unit, places, kind == "number"
 
 
-def _counted_on(stamps: Sequence[Stamp]) -> list[int | None]:
+def _counted_on(all_counters: Sequence[Counters]) -> list[int | None]:
     """Steps that start again in each epoch as one count, or nothing if they never do."""
-    pairs = sorted((s.epoch, s.step) for s in stamps if s.epoch is not None and s.step is not None)
+    pairs = sorted(
+        (s.epoch, s.step) for s in all_counters if s.epoch is not None and s.step is not None
+    )
     if not any(a[0] < b[0] and a[1] > b[1] and b[0] % 1 == 0 for a, b in pairwise(pairs)):
         return []
     first, length = min(1, pairs[0][0]), max(step for _, step in pairs)
     return [
         None if s.epoch is None or s.step is None else int(s.epoch - first) * length + s.step
-        for s in stamps
+        for s in all_counters
     ]

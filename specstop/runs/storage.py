@@ -20,7 +20,7 @@ PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
-class Entry:
+class FileInfo:
     """A file or folder as a listing shows it. `version` changes when a file is rewritten."""
 
     location: "Location"
@@ -61,22 +61,22 @@ class Location:
         """The same for every route to one folder."""
         return os.path.realpath(self.path)
 
-    def stat(self) -> Entry:
+    def stat(self) -> FileInfo:
         info = os.stat(self.path)
         if stat.S_ISDIR(info.st_mode):
-            return Entry(self, True)
+            return FileInfo(self, True)
         if not stat.S_ISREG(info.st_mode):
             raise OSError("not a regular file")  # reading a pipe would hang
         version = f"{info.st_mtime_ns}:{info.st_ctime_ns}"
-        return Entry(self, False, info.st_size, info.st_mtime, version)
+        return FileInfo(self, False, info.st_size, info.st_mtime, version)
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[FileInfo]:
         found = []
         for name in sorted(os.listdir(self.path)):
             try:
                 found.append((self / name).stat())
             except OSError:  # a broken link, say: whoever needs it learns the cause on opening
-                found.append(Entry(self / name, False))
+                found.append(FileInfo(self / name, False))
         return found
 
     def open(self) -> IO[bytes]:
@@ -148,18 +148,18 @@ class RemoteLocation(Location):
         except Exception as error:  # each driver has errors of its own
             raise OSError(cause(error)) from None
 
-    def _entry(self, info: dict[str, Any]) -> Entry:
+    def _entry(self, info: dict[str, Any]) -> FileInfo:
         written = info.get("LastModified") or info.get("mtime") or 0.0
         seconds = written.timestamp() if hasattr(written, "timestamp") else written
         modified = float(seconds) if isinstance(seconds, int | float) else 0.0
         version = f"{info.get('ETag') or info.get('etag') or ''}:{written}"
-        return Entry(self, info["type"] == "directory", info.get("size") or 0, modified, version)
+        return FileInfo(self, info["type"] == "directory", info.get("size") or 0, modified, version)
 
-    def stat(self) -> Entry:
+    def stat(self) -> FileInfo:
         with self.filesystem() as (system, path):
             return self._entry(system.info(path))
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[FileInfo]:
         with self.filesystem() as (system, path):
             system.invalidate_cache(path)
             listing = {info["name"].rstrip("/"): info for info in system.ls(path, detail=True)}

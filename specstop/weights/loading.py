@@ -7,9 +7,9 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from specstop.errors import CheckpointError, MatrixError, OptionError, SpecstopError
-from specstop.runs.candidates import Candidate
 from specstop.runs.discovery import find_run
 from specstop.runs.options import ReadOptions
+from specstop.runs.saved import SavedCheckpoint
 from specstop.runs.storage import URL, Location, PathLike, locate
 from specstop.weights import lora
 from specstop.weights.formats import nesting, read_checkpoint
@@ -33,24 +33,24 @@ def about(subject: object) -> Iterator[None]:
     try:
         yield
     except (CheckpointError, MatrixError) as error:
-        raise said_of(subject, error) from None
+        raise with_subject(subject, error) from None
 
 
-def said_of(subject: object, error: SpecstopError) -> SpecstopError:
+def with_subject(subject: object, error: SpecstopError) -> SpecstopError:
     return type(error)(f"{subject} {error.message}", error.hint)
 
 
 @contextmanager
-def open_model(candidate: Candidate, options: ReadOptions) -> Iterator[Model]:
+def open_model(candidate: SavedCheckpoint, options: ReadOptions) -> Iterator[Model]:
     with closing(Files()) as files:
         yield _load(candidate, options, files)
 
 
-def _side_file(candidate: Candidate, name: str) -> dict[str, Any]:
+def _side_file(candidate: SavedCheckpoint, name: str) -> dict[str, Any]:
     return next((file.read_json() for file in candidate.side_files if file.name == name), {})
 
 
-def _load(candidate: Candidate, options: ReadOptions, files: Files) -> Model:
+def _load(candidate: SavedCheckpoint, options: ReadOptions, files: Files) -> Model:
     if candidate.weights is None:
         raise CheckpointError("holds no model weights.", SAVE_AGAIN)
     if candidate.rivals:

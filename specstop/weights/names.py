@@ -15,7 +15,7 @@ TEXT = r"^(text|llm|language|thinker)(_model)?$"
 NAME = re.compile(r"(en|de)\.\d+\.(s\.)?a\.[qkvo]", re.IGNORECASE)
 
 Parts = tuple[str, ...]
-Place = tuple[Parts, int | None, Parts]
+LayerPath = tuple[Parts, int | None, Parts]
 
 # For each module name: the projections that it holds, and whether other layers use the name too.
 _MODULES: dict[str, tuple[str, bool]] = {
@@ -65,7 +65,7 @@ def _attends(parts: list[str] | tuple[str, ...]) -> bool:
     return any(re.search(KEYS["attention"], part) for part in parts)
 
 
-def _layer(owner: Parts) -> Place:
+def _layer(owner: Parts) -> LayerPath:
     """The path before the layer's number, the number, and the path after it."""
     numbered = []
     for i, part in enumerate(owner):
@@ -80,7 +80,7 @@ def _layer(owner: Parts) -> Place:
     return owner[:i] + word_part, number, owner[i + 1 :]
 
 
-def _counted_through(places: dict[Parts, Place]) -> dict[Parts, Place]:
+def _counted_through(places: dict[Parts, LayerPath]) -> dict[Parts, LayerPath]:
     """In a model of stages, such as Swin, each stage numbers its layers from 0."""
     alike: dict[Parts, list[Parts]] = defaultdict(list)
     for owner in places:

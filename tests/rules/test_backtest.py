@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from specstop.rules.backtest import summarise, trials
-from specstop.rules.baselines import Course
+from specstop.rules.baselines import FinishedRun
 from tests.support.planted import history, spectrum
 
 LOSSES = np.array([9, 8, 4, 5, 5, 5, 3, 3, 2, 2.5, 2.5, 3], dtype=float)
@@ -13,7 +13,7 @@ def peaked():
     misfit = {2: 0.2, 8: 0.0}
     run = {t: spectrum(2.5, 0.1 * (1 + misfit.get(t, 0.4))) for t in range(1, 13)}
     times = np.arange(1.0, 13)
-    return trials(history(run), Course(list(run), times, LOSSES / 2 - 1, times), patience=3)
+    return trials(history(run), FinishedRun(list(run), times, LOSSES / 2 - 1, times), patience=3)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import pytest
 
 import specstop
 from experiments.nulls import decide_on_noise
-from specstop.rules.verdict import Figure
+from specstop.rules.verdict import Measurement
 from tests.support.planted import losses, paper_run, replay, settling, write_run, write_state
 
 
@@ -103,11 +103,11 @@ def test_with_checkpoints_it_stops_at_one_and_names_one(tmp_path):
 
 
 def test_a_figure_never_reads_as_its_limit():
-    assert str(Figure("movement", 0.13996, 0.14)) == "13.996% (limit 14.000%)"
+    assert str(Measurement("movement", 0.13996, 0.14)) == "13.996% (limit 14.000%)"
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_stop_is_the_first_look_whose_figure_exceeds_its_limit(seed):
     found = replay({}, losses(12, drop=0.25, noise=0.15, seed=seed))
-    first = next(look for look in found.past.curve.looks if look.step > look.limit)
+    first = next(look for look in found.timeline.curve.looks if look.step > look.limit)
     assert found.verdict().known_at == first.time

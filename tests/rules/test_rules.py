@@ -22,7 +22,7 @@ from tests.support.planted import (
 def outline(spectra, **settings):
     """The verdict, the chosen epoch, and the epochs at which Phases II and III begin."""
     found, epochs = replay(spectra, **settings), list(spectra)
-    starts = found.past.phases.second, found.past.phases.third
+    starts = found.timeline.phases.second, found.timeline.phases.third
     verdict = found.verdict()
     return verdict.status, verdict.position, *(None if i is None else epochs[i] for i in starts)
 

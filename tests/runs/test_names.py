@@ -26,7 +26,7 @@ def found(names, **options):
 
 
 def positions(names):
-    return sorted(place.position for place in arrange([c.stamp for c in found(names)])[1])
+    return sorted(place.position for place in arrange([c.counters for c in found(names)])[1])
 
 
 SPELLINGS = [

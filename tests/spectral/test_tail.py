@@ -104,8 +104,8 @@ def test_the_lognormal_is_at_its_maximum(rng):
     values = np.sort(rng.lognormal(size=400))[200:]
     logs = tail_logs(values, values[0])
 
-    def minus_likelihood(point):
-        law = stats.norm(point[0], np.exp(point[1]))
+    def minus_likelihood(checkpoint):
+        law = stats.norm(checkpoint[0], np.exp(checkpoint[1]))
         return -(law.logpdf(logs) - law.logsf(0)).sum()
 
     best = optimize.minimize(minus_likelihood, [0, 0], method="Nelder-Mead").fun

@@ -79,9 +79,11 @@ def test_the_cut_off_against_powerlaw(rate, rng):
 def test_the_cut_off_against_direct_maximisation_on_light_tails(shape, rng):
     x = np.sort(1 + rng.gamma(shape, size=200))
 
-    def cost(point):
-        total = integrate.quad(lambda t: t ** -point[0] * np.exp(-point[1] * t), 1, np.inf)[0]
-        return (point[0] * np.log(x) + point[1] * x + np.log(total)).sum()
+    def cost(checkpoint):
+        total = integrate.quad(
+            lambda t: t ** -checkpoint[0] * np.exp(-checkpoint[1] * t), 1, np.inf
+        )[0]
+        return (checkpoint[0] * np.log(x) + checkpoint[1] * x + np.log(total)).sum()
 
     best = optimize.minimize(cost, [1, 1], bounds=[(0, 50), (1e-6, 50)], method="Nelder-Mead").fun
     alpha = 1 + 1 / np.log(x).mean()

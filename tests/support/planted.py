@@ -6,10 +6,10 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from specstop.history.history import History
-from specstop.history.record import Record
+from specstop.history.record import TrainingRecord
 from specstop.history.snapshot import Snapshot
 from specstop.rules.replay import Replay
-from specstop.runs.positions import Stamp
+from specstop.runs.positions import Counters
 from specstop.settings import Settings
 from specstop.weights.selection import Target
 
@@ -46,9 +46,9 @@ def history(spectra, record=None, **settings):
     found = History(Settings(**settings))
     found.unit = "epoch" if spectra else "step"
     for epoch, values in spectra.items():
-        found.append(Snapshot("", Stamp(epoch), Target(V), eigenvalues=values))
+        found.append(Snapshot("", Counters(epoch), Target(V), eigenvalues=values))
     if record is not None:
-        found.take(Record(record))
+        found.set_record(TrainingRecord(record))
     return found
 
 

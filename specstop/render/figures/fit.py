@@ -27,13 +27,13 @@ def fit_figure(result: FitResult) -> Figure:
     for pair, row in zip(panels, shown, strict=False):
         _spectrum(pair, result, row)
     if len(result) > EACH:
-        _course(panels[1], result)
+        _finished_run(panels[1], result)
         _tests(panels[2], result)
         _exponents(panels[3], result)
     return figure
 
 
-def _course(panels: list[Axes], result: FitResult) -> None:
+def _finished_run(panels: list[Axes], result: FitResult) -> None:
     x, fits = floats(row.position for row in result), [row.fit for row in result]
     how = "by the bootstrap" if any(fit and fit.bootstrap for fit in fits) else r"given $x_\min$"
     style.log_y(panels[0], style.alpha_line(panels[0], x, fits, style.BLUE))

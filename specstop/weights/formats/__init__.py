@@ -1,7 +1,7 @@
 """Readers. Each lists a checkpoint's tensors and reads a block of one; none runs its code."""
 
 from specstop.errors import CheckpointError
-from specstop.runs.candidates import (
+from specstop.runs.saved import (
     DISTRIBUTED_INDEX,
     PIPELINE_LAYER,
     RANK_FILE,

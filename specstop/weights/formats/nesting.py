@@ -8,9 +8,9 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from specstop.errors import CheckpointError
-from specstop.runs.candidates import AVERAGED
 from specstop.runs.limits import NESTING, LimitError
-from specstop.weights.formats.unpickler import Record, attributes, mapping
+from specstop.runs.saved import AVERAGED
+from specstop.weights.formats.unpickler import Pickled, attributes, mapping
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ def flatten(root: Any, as_tensor: Callable[[Any], T | None]) -> dict[str, T]:
         if depth > NESTING:
             raise LimitError(f"nests its contents past the limit of {NESTING} levels.")
         for key, child in _children(node):
-            if type(key) not in (str, int) or type(child) not in (Record, dict, list, tuple):
+            if type(key) not in (str, int) or type(child) not in (Pickled, dict, list, tuple):
                 continue
             path = f"{prefix}{key}"
             if len(path) > 40 * NESTING:
@@ -153,11 +153,11 @@ def numbers(root: Any) -> dict[str, float]:
 
 
 def _number(value: Any) -> float | None:
-    if type(value) is Record and value.name == "scalar" and len(value.args) == 2:  # NumPy's
+    if type(value) is Pickled and value.name == "scalar" and len(value.args) == 2:  # NumPy's
         dtype, raw = value.args
-        if type(raw) is Record and raw.args and type(raw.args[0]) is str:  # bytes, in protocol 2
+        if type(raw) is Pickled and raw.args and type(raw.args[0]) is str:  # bytes, in protocol 2
             raw = raw.args[0].encode("latin1", "replace")
-        kind = dtype.args[0] if type(dtype) is Record and dtype.args else None
+        kind = dtype.args[0] if type(dtype) is Pickled and dtype.args else None
         code = (
             {"i4": "<i", "i8": "<q", "f4": "<f", "f8": "<d"}.get(kind)
             if type(kind) is str

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from specstop.errors import CheckpointError, MatrixError
-from specstop.runs.candidates import PIPELINE_LAYER
+from specstop.runs.saved import PIPELINE_LAYER
 from specstop.runs.storage import Location
 from specstop.spectral.spectrum import Floats, Shape
 from specstop.weights.formats.safetensors import read_safetensors, saved_offsets

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from specstop.errors import CheckpointError
-from specstop.runs.candidates import SHARD
+from specstop.runs.saved import SHARD
 from specstop.runs.storage import Location
 from specstop.spectral.spectrum import Floats, Shape
 from specstop.weights.formats.safetensors import read_safetensors
 from specstop.weights.formats.tensor import Contents, Files, Tensor, Window, sizes
-from specstop.weights.formats.unpickler import Record, attributes, mapping, unpickle
+from specstop.weights.formats.unpickler import Pickled, attributes, mapping, unpickle
 
 ReadFile = Callable[[Window], Contents]
 
@@ -125,7 +125,7 @@ def read_distributed(metadata: Location, files: Files, read: ReadFile) -> dict[s
 
 
 def _size(value: Any) -> Shape:
-    return sizes(value.args[0] if type(value) is Record else value)  # a torch.Size
+    return sizes(value.args[0] if type(value) is Pickled else value)  # a torch.Size
 
 
 def _shift(span: range, origin: int) -> range:

@@ -21,7 +21,7 @@ from specstop.weights.formats.tensor import (
     sizes,
     unreadable,
 )
-from specstop.weights.formats.unpickler import PERSISTENT, Global, Record, unpickle
+from specstop.weights.formats.unpickler import PERSISTENT, Global, Pickled, unpickle
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 STORAGES = {  # the element type and its size in bytes
@@ -161,7 +161,7 @@ def _storage(pid: Any) -> Storage | None:
 
 def _view(value: Any) -> View | None:
     """The tensor that a record would have rebuilt, if it is one."""
-    if type(value) is not Record:
+    if type(value) is not Pickled:
         return None
     name, args = value.name, value.args
     for _ in range(4):  # a parameter or a subclass wraps a plain tensor

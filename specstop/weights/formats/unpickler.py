@@ -19,7 +19,7 @@ class Global(NamedTuple):
     name: str
 
 
-class Record:
+class Pickled:
     """What a pickle would have made by calling `maker(*args)`, with all it then did to that."""
 
     __slots__ = ("args", "elements", "items", "maker", "state")
@@ -59,7 +59,7 @@ PERSISTENT = Global("", "persistent id")
 def _key(key: Any) -> Any:
     """Hashing a nested tuple can overflow the C stack or take for ever: a record stands in."""
     plain = type(key) is str or (type(key) is int and abs(key) < 2**60)
-    return key if plain else Record(None, (key,))
+    return key if plain else Pickled(None, (key,))
 
 
 class Slot(NamedTuple):
@@ -102,19 +102,19 @@ class _Inert(pickle._Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         return Global(module, name)
 
-    def persistent_load(self, pid: Any) -> Record:
+    def persistent_load(self, pid: Any) -> Pickled:
         self.persistent_ids.append(pid)
-        return Record(PERSISTENT, (pid,))
+        return Pickled(PERSISTENT, (pid,))
 
     def get_extension(self, code: int) -> None:
         self.append(Global("", f"extension {code}"))
 
     def _instantiate(self, maker: Any, args: list[Any]) -> None:
-        self.append(Record(maker, tuple(args)))
+        self.append(Pickled(maker, tuple(args)))
 
     def _call(self) -> None:
         args = self.stack.pop()
-        self.stack[-1] = Record(self.stack[-1], args)
+        self.stack[-1] = Pickled(self.stack[-1], args)
 
     def _call_with_keywords(self) -> None:
         self.stack.pop()
@@ -122,7 +122,7 @@ class _Inert(pickle._Unpickler):
 
     def _build(self) -> None:
         state = self.stack.pop()
-        if type(self.stack[-1]) is Record:
+        if type(self.stack[-1]) is Pickled:
             self.stack[-1].state = state
 
     def _set_item(self) -> None:
@@ -216,7 +216,7 @@ def mapping(value: Any) -> dict[Any, Any] | None:
     """The entries of a dict or of a pickled subclass of dict."""
     if type(value) is dict:
         return value
-    if type(value) is not Record:
+    if type(value) is not Pickled:
         return None
     if value.items is not None:
         return value.items
@@ -229,7 +229,7 @@ def mapping(value: Any) -> dict[Any, Any] | None:
 
 def attributes(value: Any) -> dict[Any, Any]:
     """The attributes of a pickled object."""
-    state = value.state if type(value) is Record else None
+    state = value.state if type(value) is Pickled else None
     if type(state) is tuple and len(state) == 2:  # a class with __slots__
         state = state[0] or state[1]
     return mapping(state) or {}

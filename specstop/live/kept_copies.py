@@ -8,7 +8,7 @@ from pathlib import Path
 from specstop.runs.discovery import KEPT
 
 
-class Keeper:
+class KeptCopies:
     """A copy is made of hard links where it can be, so it takes no room until rotation."""
 
     def __init__(self) -> None:

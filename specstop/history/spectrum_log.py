@@ -10,11 +10,11 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from specstop.errors import CheckpointError, LogError
-from specstop.history.lineage import is_same_run
 from specstop.history.lines import FORMAT, MALFORMED, decode, decode_record, encode, encode_record
-from specstop.history.record import Record
+from specstop.history.record import TrainingRecord
+from specstop.history.restarts import is_same_run
 from specstop.history.snapshot import Snapshot
-from specstop.runs.candidates import Candidate
+from specstop.runs.saved import SavedCheckpoint
 from specstop.runs.storage import URL, Location, PathLike, cause, locate
 from specstop.weights.selection import Target
 
@@ -22,19 +22,19 @@ LINE_START = b'{"format":"specstop-log"'
 BOM = b"\xef\xbb\xbf"
 
 
-class Log:
+class SpectrumLog:
     """The lines of a log in order. Without a file of its own, it keeps nothing that is appended."""
 
     def __init__(self) -> None:
         self.snapshots: list[Snapshot] = []
-        self.record = Record()
+        self.record = TrainingRecord()
         self.warnings: list[str] = []
         self._file: Location | None = None
         self._runs: set[str] = set()
         self._run: str | None = None
 
     @classmethod
-    def read(cls, location: Location) -> "Log":
+    def read(cls, location: Location) -> "SpectrumLog":
         try:
             with location.open() as file:
                 rows = (file.read().removeprefix(BOM) + b" ").splitlines()  # the last is unended
@@ -46,7 +46,7 @@ class Log:
         for number, row in enumerate(rows, 1):
             try:
                 if row.strip():
-                    log._take(json.loads(row), location)
+                    log._add_line(json.loads(row), location)
             except MALFORMED:
                 if number < len(rows) or not _is_torn(row):
                     damaged.append(number)
@@ -60,7 +60,7 @@ class Log:
             log.warnings.append(f"{location} has damaged lines, which were passed over: {lines}.")
         return log
 
-    def _take(self, line: dict[str, Any], location: Location) -> None:
+    def _add_line(self, line: dict[str, Any], location: Location) -> None:
         if "record" in line:
             self.record = decode_record(line, self.record, location)
         else:
@@ -68,7 +68,7 @@ class Log:
         self._runs.update([line["run"]] if line.get("run") else [])
 
     @classmethod
-    def to_write(cls, path: PathLike) -> "Log":
+    def to_write(cls, path: PathLike) -> "SpectrumLog":
         """Read what a log holds, and check that it can be written."""
         location = locate(path)
         if URL.match(location.path):
@@ -78,7 +78,7 @@ class Log:
         with _appending(location):
             return log
 
-    def claim(
+    def check_same_run(
         self, folder: Location, files: dict[str, str], read: Callable[[Target], list[Snapshot]]
     ) -> None:
         """Refuse a log of another run. `read` gives the checkpoints that can tell."""
@@ -95,10 +95,10 @@ class Log:
                 "give --log a new file for this run.",
             )
 
-    def telling(self, candidates: list[Candidate]) -> list[Candidate]:
+    def most_telling(self, candidates: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
         """The few checkpoints that show best whether they are this log's."""
         ordered = sorted(
-            candidates, key=lambda candidate: (candidate.numbered, candidate.stamp.key)
+            candidates, key=lambda candidate: (candidate.numbered, candidate.counters.key)
         )
         paths = {snapshot.path.rpartition("/")[2] for snapshot in self.snapshots if snapshot.matrix}
         shared = [candidate for candidate in ordered if candidate.name in paths]
@@ -108,7 +108,7 @@ class Log:
         if self._file:
             self._write(encode(snapshot) for snapshot in snapshots)
 
-    def keep(self, record: Record) -> None:
+    def keep(self, record: TrainingRecord) -> None:
         """Append what the log lacks of a training record."""
         if self._file and len(record):
             shared, old = record.shared_with(self.record), self.record

@@ -12,7 +12,7 @@ from statistics import median
 import numpy as np
 
 from specstop.history.record import LOSS, PASSES, RATE, STEP
-from specstop.rules.verdict import Figure
+from specstop.rules.verdict import Measurement
 from specstop.spectral.spectrum import Floats
 
 BINS_A_PASS, BIN_GROWTH = 16, 1.03
@@ -25,7 +25,7 @@ EPSILON = 1e-6
 
 
 @dataclass(frozen=True)
-class Look:
+class MemorisingTest:
     """One test for memorising. `step` is the share by which the loss drops where a pass begins."""
 
     time: float
@@ -35,8 +35,8 @@ class Look:
     limit: float
 
     @property
-    def figure(self) -> Figure:
-        return Figure("memorising", self.step, self.limit)
+    def figure(self) -> Measurement:
+        return Measurement("memorising", self.step, self.limit)
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,11 @@ class Sign:
     code: str
     time: float
     keep: float
-    look: Look | None = None
+    look: MemorisingTest | None = None
     rise: float | None = None
 
 
-class Curve:
+class LossCurve:
     """Entries are pooled into bins, so that the work does not depend on how often a run logs."""
 
     def __init__(self, unit: str) -> None:
@@ -59,7 +59,7 @@ class Curve:
         self.passes: list[float] = []
         self.losses: list[float] = []
         self.rates: list[float] = []
-        self.looks: list[Look] = []
+        self.looks: list[MemorisingTest] = []
         self.sign: Sign | None = None
         self.now = 0.0
         self.negative = False
@@ -173,7 +173,7 @@ class Curve:
         fall = math.log(before / last) / span
         limit = max(LEAST_STEP, EARLY_STEP / t, sigmas * error, OF_FALL * fall)
         self.looks.append(
-            look := Look(self.now, t, -math.expm1(-fit[3]), error, -math.expm1(-limit))
+            look := MemorisingTest(self.now, t, -math.expm1(-fit[3]), error, -math.expm1(-limit))
         )
         if look.step > look.limit and not self.sign:
             self.sign = Sign("memorising", self.now, self.time_of(t // 1), look)

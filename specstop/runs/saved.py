@@ -11,14 +11,14 @@ from fnmatch import translate
 from specstop.errors import RunError
 from specstop.runs.positions import (
     SUFFIX,
-    Stamp,
+    Counters,
     bare_numbers,
     from_name,
     is_unclear,
     spelled_out,
     stem,
 )
-from specstop.runs.storage import Entry, Location
+from specstop.runs.storage import FileInfo, Location
 
 DISTRIBUTED_INDEX = ".metadata"
 SHARD_INDEX = ".index.json"
@@ -50,12 +50,12 @@ SIDE_SERIES = re.compile(
 
 
 @dataclass(frozen=True)
-class Candidate:
+class SavedCheckpoint:
     """One checkpoint on disk."""
 
     path: str  # relative to the path that the user gave
     weights: Location | None  # the file to open; None for a folder that holds none
-    stamp: Stamp  # what its name says
+    counters: Counters  # what its name says
     version: str = ""  # changes when it is rewritten
     modified: float = 0.0
     side_files: tuple[Location, ...] = ()  # configs and trainer states, the nearest first
@@ -69,14 +69,14 @@ class Candidate:
 
     @property
     def numbered(self) -> bool:
-        return bool(self.stamp) and not self.spare
+        return bool(self.counters) and not self.spare
 
-    def absolute(self) -> "Candidate":
+    def absolute(self) -> "SavedCheckpoint":
         sides = tuple(file.absolute() for file in self.side_files)
         return replace(self, weights=self.weights and self.weights.absolute(), side_files=sides)
 
 
-def weight_files(entries: list[Entry]) -> list[Entry]:
+def weight_files(entries: list[FileInfo]) -> list[FileInfo]:
     """One entry for each set of weights: an index or first shard stands for all its shards."""
     readable = [
         entry
@@ -87,7 +87,7 @@ def weight_files(entries: list[Entry]) -> list[Entry]:
         )
     ]
     plain = [entry for entry in readable if not NOT_WEIGHTS.search(entry.name)]
-    groups: dict[str, list[Entry]] = defaultdict(list)
+    groups: dict[str, list[FileInfo]] = defaultdict(list)
     for entry in plain or (entry for entry in readable if "model" in entry.name):
         groups[stem(RANK_FILE.sub("", entry.name))].append(entry)
     return [
@@ -97,17 +97,17 @@ def weight_files(entries: list[Entry]) -> list[Entry]:
 
 
 def is_labelled(name: str) -> bool:
-    stamp = from_name(name, is_dir=True)
-    return stamp.epoch is not None or stamp.step is not None
+    counters = from_name(name, is_dir=True)
+    return counters.epoch is not None or counters.step is not None
 
 
-def is_model_file(entry: Entry) -> bool:
+def is_model_file(entry: FileInfo) -> bool:
     """Whether a file stands for the folder that holds it, as model.safetensors does."""
     name = stem(RANK_FILE.sub("", entry.name))
     return bool(MODEL_FILE.fullmatch(name) or (RANK.search(name) and not is_labelled(name)))
 
 
-def model_files(entries: list[Entry]) -> list[Entry]:
+def model_files(entries: list[FileInfo]) -> list[FileInfo]:
     """The likeliest weights in the folder of one checkpoint. Several are a matter for the user."""
     files = weight_files(entries)
     if known := [entry for entry in files if is_model_file(entry)]:
@@ -118,11 +118,11 @@ def model_files(entries: list[Entry]) -> list[Entry]:
     return [entry for entry in plain if re.search("model|weights", entry.name)] or plain
 
 
-def one_series(folder: Location, members: list[Candidate]) -> list[Candidate]:
+def one_series(folder: Location, members: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
     """The numbered checkpoints of a folder, and those such as last.ckpt that may add to them."""
-    series: dict[str, list[Candidate]] = defaultdict(list)
+    series: dict[str, list[SavedCheckpoint]] = defaultdict(list)
     for member in members:
-        if member.stamp:  # the checkpoints of one run have the same name but for the figures
+        if member.counters:  # the checkpoints of one run have the same name but for the figures
             series[re.sub(r"[\d\W_]+|nan|inf", "", spelled_out(member.name).lower())].append(member)
     groups, _ = _set_aside(list(series.values()), SIDE_SERIES)
     groups, best = _set_aside(groups, BEST)
@@ -133,7 +133,7 @@ def one_series(folder: Location, members: list[Candidate]) -> list[Candidate]:
             for pattern, group in zip(patterns, long, strict=True)
         )
         hint = "pass one of these."
-        if len({member.stamp.key for member in members}) == len(members) == sum(map(len, long)):
+        if len({member.counters.key for member in members}) == len(members) == sum(map(len, long)):
             everything = glob.escape(members[0].path.removesuffix(members[0].name)) + "*"
             hint = f"pass one of these, or take all with --glob {shlex.quote(everything)}."
         raise RunError(
@@ -142,15 +142,15 @@ def one_series(folder: Location, members: list[Candidate]) -> list[Candidate]:
     unnumbered = [
         member
         for member in members
-        if not (member.stamp or BEST.search(member.name) or EXPORT.search(member.name))
+        if not (member.counters or BEST.search(member.name) or EXPORT.search(member.name))
     ]
     spares = [replace(member, spare=True) for member in best]
     return positioned([member for group in groups for member in group]) + spares + unnumbered
 
 
 def _set_aside(
-    groups: list[list[Candidate]], mark: re.Pattern[str]
-) -> tuple[list[list[Candidate]], list[Candidate]]:
+    groups: list[list[SavedCheckpoint]], mark: re.Pattern[str]
+) -> tuple[list[list[SavedCheckpoint]], list[SavedCheckpoint]]:
     """The unmarked series and the members of the marked ones, if an unmarked series is left."""
     kept = [group for group in groups if not mark.search(group[0].name)]
     if all(len(group) == 1 for group in kept):
@@ -163,7 +163,7 @@ def matches(pattern: str, name: str) -> bool:
     return bool(re.match(translate(pattern.replace(NUMBER, "\0")).replace("\0", r"\d+"), name))
 
 
-def _glob(group: list[Candidate], members: list[Candidate]) -> str:
+def _glob(group: list[SavedCheckpoint], members: list[SavedCheckpoint]) -> str:
     """The simplest pattern for these that meets no other member."""
     folder = glob.escape(group[0].path.removesuffix(group[0].name))
     names = [member.name for member in group]
@@ -182,13 +182,13 @@ def _glob(group: list[Candidate], members: list[Candidate]) -> str:
     return folder + "".join(glob.escape(c[0]) if len(set(c)) == 1 else "[0-9]*" for c in columns)
 
 
-def positioned(members: list[Candidate]) -> list[Candidate]:
+def positioned(members: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
     """With what only the whole series shows of each number, or a refusal."""
     groups = [found[1] for member in members if (found := UNDERSCORED.search(stem(member.name)))]
     if "_000" in "".join(groups):  # step_1_000
         names = (UNDERSCORED.sub(lambda found: found[0].replace("_", ""), m.name) for m in members)
         members = [
-            replace(m, stamp=from_name(name, True) or m.stamp)
+            replace(m, counters=from_name(name, True) or m.counters)
             for m, name in zip(members, names, strict=True)
         ]
     for member in members:
@@ -203,15 +203,17 @@ def positioned(members: list[Candidate]) -> list[Candidate]:
     return _by_varying_number(members)
 
 
-def _by_varying_number(members: list[Candidate]) -> list[Candidate]:
+def _by_varying_number(members: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
     """In names such as net_12_d512.pt, the position is the one bare number that varies."""
     numbers = [bare_numbers(member.name) for member in members]
     last_is_taken = all(
-        n and m.stamp.number == n[-1] for m, n in zip(members, numbers, strict=True)
+        n and m.counters.number == n[-1] for m, n in zip(members, numbers, strict=True)
     )
     if not last_is_taken or len({len(row) for row in numbers}) != 1:
         return members
     varying = [column for column in zip(*numbers, strict=True) if len(set(column)) > 1]
     if len(varying) != 1:
         return members
-    return [replace(m, stamp=Stamp(number=n)) for m, n in zip(members, varying[0], strict=True)]
+    return [
+        replace(m, counters=Counters(number=n)) for m, n in zip(members, varying[0], strict=True)
+    ]

@@ -17,9 +17,9 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 import specstop
 from specstop.errors import WatchTimeoutError
 from specstop.history.lines import decode, decode_record, encode, encode_record
-from specstop.history.record import Record
+from specstop.history.record import TrainingRecord
 from specstop.history.snapshot import Snapshot
-from specstop.runs.positions import Stamp
+from specstop.runs.positions import Counters
 from specstop.weights.selection import MatrixInfo, Target
 from tests.support.models import SPECTRA
 from tests.support.planted import (
@@ -109,7 +109,7 @@ def test_a_log_keeps_the_training_record(tmp_path):
 @given(
     st.text(),
     st.builds(
-        Stamp,
+        Counters,
         st.none() | st.integers(0, 99),
         st.none() | st.integers(0, 2**50),
         from_zero=st.booleans(),
@@ -117,22 +117,24 @@ def test_a_log_keeps_the_training_record(tmp_path):
     st.lists(st.floats(0, 1e300), min_size=1, max_size=5),
     st.lists(st.tuples(*[st.floats(allow_infinity=False)] * 4), min_size=1, max_size=4),
 )
-def test_a_line_comes_back_as_it_was_written(path, stamp, values, rows):
+def test_a_line_comes_back_as_it_was_written(path, counters, values, rows):
     def stored(line):
         return json.loads(json.dumps(line, allow_nan=False))
 
     shape = (len(values), 9)
     snapshot = Snapshot(
-        path, stamp, Target(V, shape=shape), MatrixInfo(V, V, shape), np.sort(values)
+        path, counters, Target(V, shape=shape), MatrixInfo(V, V, shape), np.sort(values)
     )
     back = decode(stored(encode(snapshot)), "")
-    assert (back.path, back.stamp, back.matrix, back.eigenvalues.tolist()) == (
+    assert (back.path, back.counters, back.matrix, back.eigenvalues.tolist()) == (
         path,
-        stamp,
+        counters,
         snapshot.matrix,
         sorted(values),
     )
-    back = decode_record(stored(encode_record(Record(np.array(rows)))), Record(), "")
+    back = decode_record(
+        stored(encode_record(TrainingRecord(np.array(rows)))), TrainingRecord(), ""
+    )
     np.testing.assert_array_equal(back.rows, rows)
 
 

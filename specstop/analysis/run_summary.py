@@ -11,12 +11,12 @@ from specstop.analysis.results import NO_MATRIX, Checkpoint, FitResult, Skipped
 from specstop.analysis.source import Source
 from specstop.errors import SpecstopError
 from specstop.history.history import History
-from specstop.history.snapshot import Point
+from specstop.history.snapshot import FittedCheckpoint
 from specstop.runs.discovery import NoCheckpointsError
 from specstop.runs.storage import PathLike
 from specstop.settings import Settings
 from specstop.spectral.tail import TailFit, why_no_fit
-from specstop.weights.loading import said_of
+from specstop.weights.loading import with_subject
 from specstop.weights.selection import MatrixInfo, Target
 
 
@@ -32,8 +32,10 @@ def readable(source: Source) -> tuple[list[History], dict[Target, SpecstopError]
     for target, history in source.histories.items():
         if history.error:
             failed[target] = history.error
-        elif not history.points:
-            errors = (said_of(source.where(s.path), s.error) for s in history.failed if s.error)
+        elif not history.checkpoints:
+            errors = (
+                with_subject(source.where(s.path), s.error) for s in history.failed if s.error
+            )
             empty = NoCheckpointsError(f"{source.location} holds no checkpoint of this job.")
             failed[target] = next(errors, empty)
     if len(failed) == len(source.histories):
@@ -45,14 +47,14 @@ def left_out(failed: dict[Target, SpecstopError]) -> tuple[str, ...]:
     return tuple(f"{target.label} is left out: {error.message}" for target, error in failed.items())
 
 
-def outline(source: Source, history: History, notes: tuple[str, ...] = ()) -> FitResult:
+def summarise_run(source: Source, history: History, notes: tuple[str, ...] = ()) -> FitResult:
     """A result that has yet to be given its checkpoints."""
-    if not history.points:
+    if not history.checkpoints:
         run = str(source.location)
         return FitResult(
             run, NO_MATRIX, history.unit, history.settings, (), (), tuple(source.notes)
         )
-    first = history.points[0].snapshot
+    first = history.checkpoints[0].snapshot
     assert first.matrix
     warnings = [
         *source.log.warnings,
@@ -76,14 +78,14 @@ def outline(source: Source, history: History, notes: tuple[str, ...] = ()) -> Fi
 
 
 def row_of(
-    point: Point, fit: TailFit | None, x_min: float | None, settings: Settings
+    checkpoint: FittedCheckpoint, fit: TailFit | None, x_min: float | None, settings: Settings
 ) -> Checkpoint:
-    place, spectrum = point.place, point.eigenvalues
+    place, spectrum = checkpoint.at, checkpoint.eigenvalues
     reason = None if fit else why_no_fit(spectrum, x_min, settings.min_tail)
-    path = point.snapshot.path or None
+    path = checkpoint.snapshot.path or None
     above = (
         None
-        if (top := point.snapshot.shuffled) is None
+        if (top := checkpoint.snapshot.shuffled) is None
         else int((spectrum > top * (1 + 1e-5)).sum())
     )
     return Checkpoint(
@@ -96,23 +98,23 @@ def assumptions(matrix: MatrixInfo) -> list[str]:
 
 
 def _about_the_past(history: History, source: Source) -> list[str]:
-    points, warnings = history.points, []
-    if len(points) < 2:
+    checkpoints, warnings = history.checkpoints, []
+    if len(checkpoints) < 2:
         return []
-    start, gap = points[0].place, median(b.place.time - a.place.time for a, b in pairwise(points))
-    if start.time > 2.5 * gap and start.time > 0.1 * points[-1].place.time:
+    start, gap = checkpoints[0].at, median(b.time - a.time for a, b in pairwise(checkpoints))
+    if start.time > 2.5 * gap and start.time > 0.1 * checkpoints[-1].time:
         warnings.append(
             f"The early history is missing: the first checkpoint is at {history.unit} "
             f"{start.position}. The phases need the start of training, so keep every checkpoint "
             "(unset save_total_limit), or record them with `specstop watch RUN --log FILE`."
         )
     if frozen := history.frozen_since():
-        how = f"has been frozen since {history.unit} {frozen.place.position}"
-        if frozen is points[0]:
+        how = f"has been frozen since {history.unit} {frozen.position}"
+        if frozen is checkpoints[0]:
             how = "never changes: it is frozen, or these checkpoints are copies"
         other = (
             source.one_that_changes()
-            if frozen is points[0] and not source.request.patterns
+            if frozen is checkpoints[0] and not source.request.patterns
             else None
         )
         advice = (

@@ -9,78 +9,80 @@ import numpy as np
 
 from specstop.errors import MetricsError, OptionError, SpecstopError
 from specstop.history.history import History
-from specstop.history.lineage import IDLE_SECONDS, PAUSE_SECONDS
-from specstop.history.record import Record
+from specstop.history.record import TrainingRecord
+from specstop.history.restarts import IDLE_SECONDS, PAUSE_SECONDS
 from specstop.records.alignment import Alignment
 from specstop.records.files import STATE, by_kind, is_trainers_log, listing, logs_in, read_table
 from specstop.records.meanings import NoSuchColumnError
+from specstop.records.metrics_log import MetricsLog
 from specstop.records.options import RecordOptions
-from specstop.records.sheet import Sheet
 from specstop.records.table import plain_name
 from specstop.runs.discovery import Run
 from specstop.runs.positions import from_name
-from specstop.runs.storage import Entry, Location, cause
+from specstop.runs.storage import FileInfo, Location, cause
 
 
-class Logbook:
+class TrainerLogs:
     """`groups` holds one log each: first the files that the user named, then those found."""
 
     def __init__(self, options: RecordOptions) -> None:
         self.options = options
-        self.groups: list[list[Entry]] = []
+        self.groups: list[list[FileInfo]] = []
         self.modified = 0.0  # of the log that gave the record
         self._growing = False
-        self._sheets: dict[tuple[Entry, ...], Sheet | SpecstopError] = {}
+        self._logs: dict[tuple[FileInfo, ...], MetricsLog | SpecstopError] = {}
 
-    def look(self, found: list[list[Entry]], growing: bool = False) -> None:
+    def set_files(self, found: list[list[FileInfo]], growing: bool = False) -> None:
         given = [entry for file in self.options.files for entry in _expand(file, growing)]
         self.groups, self._growing = [given] * bool(given) + found, growing
-        self._sheets = {k: sheet for k, sheet in self._sheets.items() if list(k) in self.groups}
+        self._logs = {k: log for k, log in self._logs.items() if list(k) in self.groups}
 
-    def is_given(self, group: list[Entry]) -> bool:
+    def is_given(self, group: list[FileInfo]) -> bool:
         return bool(self.options.files) and group is self.groups[0]
 
-    def sheet(self, group: list[Entry]) -> Sheet:
+    def read(self, group: list[FileInfo]) -> MetricsLog:
         key, options = tuple(group), self.options
-        if key not in self._sheets:
+        if key not in self._logs:
             named = [plain_name(n) for n in (options.step_column, options.epoch_column) if n]
             try:
                 tables = [read_table(entry.location, named, self._growing) for entry in group]
-                self._sheets[key] = Sheet.of(tables, options)
+                self._logs[key] = MetricsLog.of(tables, options)
             except (MetricsError, OptionError) as error:
-                self._sheets[key] = error
-        if isinstance(sheet := self._sheets[key], SpecstopError):
-            raise sheet
-        return sheet
+                self._logs[key] = error
+        if isinstance(log := self._logs[key], SpecstopError):
+            raise log
+        return log
 
     def aligned(
         self, history: History, notes: list[str]
-    ) -> Iterator[tuple[Alignment, list[Entry]]]:
+    ) -> Iterator[tuple[Alignment, list[FileInfo]]]:
         """Each log in turn. Beside weights, trouble with a file that nobody named is a note."""
-        places = [point.place for point in history.points if point.place.position is not None]
-        unit = history.unit if history.points else None
+        places = [
+            checkpoint.at for checkpoint in history.checkpoints if checkpoint.position is not None
+        ]
+        unit = history.unit if history.checkpoints else None
         for group in self.groups:
             try:
                 yield (
-                    Alignment(self.sheet(group), unit, places, self.options.steps_per_epoch),
+                    Alignment(self.read(group), unit, places, self.options.steps_per_epoch),
                     group,
                 )
             except (MetricsError, OptionError) as error:
                 if not self._growing and (
-                    self.is_given(group) or (not history.points and group is self.groups[0])
+                    self.is_given(group) or (not history.checkpoints and group is self.groups[0])
                 ):
                     raise
                 notes.append(left_out("Metrics", error))
 
-    def record(self, history: History) -> tuple[Record, str, list[str]]:
+    def record(self, history: History) -> tuple[TrainingRecord, str, list[str]]:
         """The training record, the unit that it is in, and what the user should know of it."""
         notes: list[str] = []
-        found, unit, options = Record(), history.unit, self.options
+        found, unit, options = TrainingRecord(), history.unit, self.options
         for alignment, group in self.aligned(history, notes):
             try:
                 record = alignment.record()
             except MetricsError as error:
-                if not self._growing and (options.loss_column or not history.points):
+                if not self._growing and (options.loss_column or not history.checkpoints):
                     raise
                 notes.append(left_out("The training loss is", error))
                 continue
@@ -111,7 +113,7 @@ def left_out(what: str, error: SpecstopError) -> str:
     return f"{what} left out: {error.message} To use it, {error.hint}"
 
 
-def _expand(file: Location, growing: bool) -> list[Entry]:
+def _expand(file: Location, growing: bool) -> list[FileInfo]:
     try:
         entry = file.stat()
     except OSError as error:
@@ -123,22 +125,22 @@ def _expand(file: Location, growing: bool) -> list[Entry]:
     return groups[0] if entry.is_dir else [entry]
 
 
-def beside_run(run: Run, history: History, growing: bool) -> list[list[Entry]]:
+def beside_run(run: Run, history: History, growing: bool) -> list[list[FileInfo]]:
     """While a job writes, a log that ended long before its first save is an earlier job's."""
-    start = min((p.snapshot.modified for p in history.points), default=0) if growing else 0
+    start = min((p.snapshot.modified for p in history.checkpoints), default=0) if growing else 0
     groups = by_kind(_around(run, history, growing))
     return [group for group in groups if max(e.modified for e in group) >= start - IDLE_SECONDS]
 
 
-def _around(run: Run, history: History, growing: bool) -> list[Entry]:
+def _around(run: Run, history: History, growing: bool) -> list[FileInfo]:
     """The logs in the run, in the folder around it, and in its last checkpoint."""
     found = []
     for folder in (*run.earlier, run.folder):
         inner = "checkpoint" in folder.absolute().name.split("_")[0] or folder != run.root
         found += logs_in(folder) or (logs_in(folder.parent) if inner else [])
-    if not history.points:
+    if not history.checkpoints:
         return found
-    last = history.points[-1].snapshot
+    last = history.checkpoints[-1].snapshot
     own = [e for e in listing(run.root / last.path) if e.name == STATE] if last.path != "." else []
     if len(run.candidates) == 1 and own:
         return own
@@ -151,14 +153,14 @@ def _around(run: Run, history: History, growing: bool) -> list[Entry]:
     return [entry for entry in found if entry.name != STATE] + (own or states[-1:])
 
 
-def _carries_on(early: Entry, late: Entry) -> bool:
+def _carries_on(early: FileInfo, late: FileInfo) -> bool:
     with suppress(SpecstopError):
         first, second = (e.location.read_json().get("log_history") for e in (early, late))
         return not first or repr(first) == repr((second or [])[: len(first)])
     return False
 
 
-def beside_log(log: Location) -> list[list[Entry]]:
+def beside_log(log: Location) -> list[list[FileInfo]]:
     """NAME.csv beside NAME.jsonl, or else whatever logs lie there."""
     stem = log.name.rpartition(".")[0]
     named = [
@@ -169,7 +171,7 @@ def beside_log(log: Location) -> list[list[Entry]]:
     )
 
 
-def without_weights(location: Location) -> list[list[Entry]]:
+def without_weights(location: Location) -> list[list[FileInfo]]:
     """The logs of a run that has no checkpoint to go by."""
     if is_trainers_log(location):
         return [[location.stat()]]
@@ -182,19 +184,16 @@ def without_weights(location: Location) -> list[list[Entry]]:
     return by_kind(found)
 
 
-def resumed(runs: Sequence[Run], logbook: Logbook) -> Run | None:
+def resumed(runs: Sequence[Run], trainer_logs: TrainerLogs) -> Run | None:
     """Several folders as one run, if the log of each later one begins where no run starts."""
     starts = []
     for run in runs:
         groups = by_kind(logs_in(run.folder) or logs_in(run.folder.parent))
         try:
-            sheet = logbook.sheet(groups[0]) if groups else None
+            log = trainer_logs.read(groups[0]) if groups else None
         except SpecstopError:
             return None
-        if (
-            sheet is None
-            or np.isnan(clock := sheet.steps if "step" in sheet.used else sheet.epochs).all()
-        ):
+        if log is None or np.isnan(clock := log.steps if "step" in log.used else log.epochs).all():
             return None
         known = np.unique(clock[~np.isnan(clock)])
         starts.append((known[0], known[-1], np.diff(known).max(initial=1), run))

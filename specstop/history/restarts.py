@@ -7,8 +7,8 @@ from statistics import median
 
 import numpy as np
 
-from specstop.history.order import Placed
-from specstop.history.snapshot import Point, Snapshot
+from specstop.history.order import Ordered
+from specstop.history.snapshot import FittedCheckpoint, Snapshot
 from specstop.runs.positions import arrange
 
 # The step across a boundary, over the steps beside it.
@@ -17,12 +17,12 @@ RERUN = 3  # checkpoints
 PAUSE_SECONDS, IDLE_SECONDS = 60, 600
 
 
-def placed(snapshots: list[Snapshot]) -> Placed:
-    pairs = zip(arrange([s.stamp for s in snapshots])[1], snapshots, strict=True)
+def placed(snapshots: list[Snapshot]) -> Ordered:
+    pairs = zip(arrange([s.counters for s in snapshots])[1], snapshots, strict=True)
     return sorted((p for p in pairs if p[0].position is not None), key=lambda p: p[0].time)
 
 
-def seam(before: Placed, after: Placed) -> float:
+def jump_between(before: Ordered, after: Ordered) -> float:
     """How far the matrix jumps from `before` to `after`. NaN where that cannot be judged."""
     (start, left), (end, right) = before[-1], after[0]
     if left.matrix is None or right.matrix is None or left.matrix.shape != right.matrix.shape:
@@ -49,7 +49,7 @@ def seam(before: Placed, after: Placed) -> float:
     return max(ratio(lambda s: s.sample), ratio(lambda s: s.eigenvalues) / 2)
 
 
-def left_by_earlier_job(run: Placed) -> tuple[list[Snapshot], bool]:
+def left_by_earlier_job(run: Ordered) -> tuple[list[Snapshot], bool]:
     """The checkpoints that the latest job has yet to write over, and whether that is certain.
 
     A copy can have any file times, so the times only raise the suspicion. The weights settle it.
@@ -72,33 +72,33 @@ def left_by_earlier_job(run: Placed) -> tuple[list[Snapshot], bool]:
     kept = older[: len(older) - len(stale)]
     if stale[-1][0].time <= fresh[-1][0].time and not paused:
         return [], False
-    jump = seam(kept + fresh, stale)
+    jump = jump_between(kept + fresh, stale)
     # A rerun with the same seed leaves no seam, but it starts from the first of a trainer's saves.
     rerun = trained and pace >= 1 and not kept and len(fresh) >= RERUN
     if jump > BROKEN or (paused and (rerun or not jump < SMOOTH)):
-        foreign = kept and seam(kept, fresh) > BROKEN  # begun afresh, and not resumed
+        foreign = kept and jump_between(kept, fresh) > BROKEN  # begun afresh, and not resumed
         return [snapshot for _, snapshot in (older if foreign else stale)], True
     return [snapshot for _, snapshot in stale if paused], False
 
 
 def is_same_run(logged: list[Snapshot], found: list[Snapshot]) -> bool:
     """Whether checkpoints are a log's own: they agree where the two meet, or carry it on."""
-    by_stamp = {(s.target.identity, s.stamp.key): s for s in logged if s.error is None}
+    by_stamp = {(s.target.identity, s.counters.key): s for s in logged if s.error is None}
     found = [s for s in found if s.error is None]
-    pairs = [(s, by_stamp.get((s.target.identity, s.stamp.key))) for s in found]
+    pairs = [(s, by_stamp.get((s.target.identity, s.counters.key))) for s in found]
     if agree := [ours.same_spectrum(theirs) for ours, theirs in pairs if theirs]:
         return all(agree)
     for identity in {s.target.identity for s in found} & {key[0] for key in by_stamp}:
         both = placed([s for s in (*by_stamp.values(), *found) if s.target.identity == identity])
         new = set(found)
         before, after = ([p for p in both if (p[1] in new) == side] for side in (False, True))
-        return bool(before and after) and seam(before, after) < SMOOTH
+        return bool(before and after) and jump_between(before, after) < SMOOTH
     return False
 
 
-def idle_seconds(points: list[Point], now: float) -> float:
+def idle_seconds(checkpoints: list[FittedCheckpoint], now: float) -> float:
     """For how long a job that saved at a trainer's pace has been overdue to save, or else 0."""
-    times = [point.snapshot.modified for point in points[-10:]]
+    times = [checkpoint.snapshot.modified for checkpoint in checkpoints[-10:]]
     gaps = [b - a for a, b in pairwise(times)]
     if not gaps or min(gaps) < 1:  # a copy's times say nothing
         return 0

@@ -12,7 +12,7 @@ from specstop.spectral.spectrum import Floats
 
 
 @dataclass
-class Sheet:
+class MetricsLog:
     """`steps` and `epochs` have a value for each row of `table`: NaN where the log has none."""
 
     table: Table
@@ -22,19 +22,19 @@ class Sheet:
     trouble: MetricsError | None = None  # why there is no training loss
 
     @classmethod
-    def of(cls, tables: list[Table], options: RecordOptions) -> "Sheet":
+    def of(cls, tables: list[Table], options: RecordOptions) -> "MetricsLog":
         parts = sorted((cls._of_one(table, options) for table in tables), key=_start)
-        sheet = parts[0] if len(parts) == 1 else _joined(parts)
-        if "loss" in sheet.used:  # a restart shows first in what is logged most often
-            rows = sheet.table.columns[sheet.used["loss"]].rows
-            clock = sheet.epochs if np.isnan(sheet.steps[rows]).all() else sheet.steps
-            sheet._check_restarts(rows)
+        log = parts[0] if len(parts) == 1 else _joined(parts)
+        if "loss" in log.used:  # a restart shows first in what is logged most often
+            rows = log.table.columns[log.used["loss"]].rows
+            clock = log.epochs if np.isnan(log.steps[rows]).all() else log.steps
+            log._check_restarts(rows)
             gone = _replaced(clock, rows)
-            sheet.steps[gone] = sheet.epochs[gone] = np.nan
-        return sheet
+            log.steps[gone] = log.epochs[gone] = np.nan
+        return log
 
     @classmethod
-    def _of_one(cls, table: Table, options: RecordOptions) -> "Sheet":
+    def _of_one(cls, table: Table, options: RecordOptions) -> "MetricsLog":
         step, epoch = (
             find(table, "step", options.step_column),
             find(table, "epoch", options.epoch_column),
@@ -95,14 +95,14 @@ def _replaced(clock: Floats, rows: np.ndarray) -> np.ndarray:
     return replaced
 
 
-def _start(sheet: Sheet) -> float:
+def _start(log: MetricsLog) -> float:
     """Where a part begins, if that is far into the run: the files may be named in any order."""
-    steps = sheet.epochs if "step" not in sheet.used else sheet.steps
+    steps = log.epochs if "step" not in log.used else log.steps
     steps = np.unique(steps[~np.isnan(steps)][:1000])
     return float(steps[0]) if len(steps) > 1 and steps[0] > 2 * np.diff(steps).max() else 0.0
 
 
-def _joined(parts: list[Sheet]) -> Sheet:
+def _joined(parts: list[MetricsLog]) -> MetricsLog:
     last = parts[-1].table
     table = Table(
         ", ".join(part.table.source for part in parts), 0, {}, {}, {}, last.planned, last.finished
@@ -118,4 +118,6 @@ def _joined(parts: list[Sheet]) -> Sheet:
     steps, epochs = (
         np.concatenate([getattr(p, key) for p in parts]) for key in ("steps", "epochs")
     )
-    return Sheet(table, steps, epochs, used, next((p.trouble for p in parts if p.trouble), None))
+    return MetricsLog(
+        table, steps, epochs, used, next((p.trouble for p in parts if p.trouble), None)
+    )
