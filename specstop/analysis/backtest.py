@@ -113,7 +113,7 @@ def _finished_run(history: History, metrics: Metrics, notes: list[str]) -> Finis
             "pick a positive metric with --metric.",
         )
     series, record = metrics.series, history.record
-    places = [*(checkpoint.at for checkpoint in history.checkpoints), *history.lost]
+    places = [*(checkpoint.at for checkpoint in history.checkpoints), *history.not_finite]
     times = np.array([place.time for place in places]) if places else series.times
     positions = [place.position for place in places] or [round(time) for time in times.tolist()]
     values, measured = metrics.at(times)

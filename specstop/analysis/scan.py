@@ -13,14 +13,19 @@ from specstop.analysis.results import Checkpoint, FitResult, Peak, Phase, Rows, 
 from specstop.analysis.run_summary import left_out, open_source, readable, row_of, summarise_run
 from specstop.analysis.validation import with_validation
 from specstop.display import Results
+from specstop.history.history import History
 from specstop.history.record import PASSES
 from specstop.history.snapshot import FittedCheckpoint
-from specstop.rules import EVIDENCE
+from specstop.rules import peak
+from specstop.rules.loss import Loss
 from specstop.rules.loss_curve import EPSILON
 from specstop.rules.replay import Replay
 from specstop.rules.verdict import Verdict
+from specstop.rules.window import Window
 from specstop.runs.discovery import Run
 from specstop.runs.storage import PathLike
+
+EVIDENCE = ("window", "loss")  # the rules whose own verdicts stand beside every verdict
 
 
 @overload
@@ -47,7 +52,7 @@ def scan(
     results: Results[ScanResult] = Results()
     for history in histories:
         result = scan_result(
-            summarise_run(source, history, left_out(failed)), Replay(history).catch_up()
+            summarise_run(source, history, left_out(failed)), scan_replay(history).catch_up()
         )
         result = _named(result, source.run) if source.bare and source.run else result
         results.append(with_validation(result.whole(), source, history))
@@ -68,23 +73,32 @@ def _named(result: ScanResult, run: Run) -> ScanResult:
     return replace(result, verdict=replace(result.verdict, position=step, path=saves[step]))
 
 
+def scan_replay(history: History, patience: int | None = None) -> Replay:
+    """A replay with the rules whose numbers every scan shows."""
+    return Replay(history, patience, (*EVIDENCE, "peak"))
+
+
+def _x_min(replay: Replay) -> float:
+    """The threshold of the indicator that is shown beside the verdict."""
+    rule = replay.rule
+    return rule.x_min if isinstance(rule, peak.Peak) else replay.get(Window).phases.x_min
+
+
 def scan_rows(replay: Replay) -> Rows:
     """The rows as they stand now, each worked out only if it is asked for."""
-    timeline, x_min = replay.timeline, replay.rule.x_min(replay.timeline)
-    starts = [
-        start for start in (timeline.phases.second, timeline.phases.third) if start is not None
-    ]
+    timeline, phases, x_min = replay.timeline, replay.get(Window).phases, _x_min(replay)
+    tests = replay.get(Loss).tests
+    starts = [start for start in (phases.second, phases.third) if start is not None]
 
     def row(index: int) -> Checkpoint:
         checkpoint = timeline.checkpoints[index]
-        looks = timeline.curve.looks
-        seen = bisect_right(looks, checkpoint.time + EPSILON, key=lambda look: look.time)
+        made = bisect_right(tests, checkpoint.time + EPSILON, key=lambda test: test.time)
         return replace(
             row_of(checkpoint, checkpoint.fit, None, timeline.settings),
             phase="I" * (1 + sum(index >= start for start in starts)),
             indicator=checkpoint.indicator(x_min, timeline.settings),
-            movement=timeline.phases.movements[index],
-            memorising=looks[seen - 1] if seen else None,
+            movement=phases.movements[index],
+            memorising=tests[made - 1] if made else None,
         )
 
     return Rows(len(timeline.checkpoints), row)
@@ -92,34 +106,17 @@ def scan_rows(replay: Replay) -> Rows:
 
 def scan_result(head: FitResult, replay: Replay) -> ScanResult:
     """The scan as it stands at the replay's moment."""
-    timeline, verdict = replay.timeline, replay.verdict()
-    places = [0, timeline.phases.second, timeline.phases.third]
-    edges = [*(start for start in places if start is not None), len(timeline.checkpoints)]
-    phases = [
-        Phase(
-            "I" * number,
-            timeline.checkpoints[start].position,
-            timeline.checkpoints[end - 1].position,
-        )
-        for number, (start, end) in enumerate(pairwise(edges), 1)
-        if start < end
-    ]
-    peak, x_min = None, replay.rule.peak_x_min(timeline)
-    index = timeline.peak(x_min)
-    if index is not None and (
-        found := timeline.checkpoints[index].indicator(x_min, timeline.settings)
-    ):
-        peak = Peak(timeline.checkpoints[index].position, x_min, found.value)
+    verdict = replay.verdict()
     return ScanResult(
         head.run,
         head.matrix,
         head.unit,
-        replace(head.settings, x_min=replay.rule.x_min(timeline)),
+        replace(head.settings, x_min=_x_min(replay)),
         scan_rows(replay),
         head.skipped,
         head.warnings + _deletion(replay, verdict),
-        tuple(phases),
-        peak,
+        _phases(replay),
+        _papers_peak(replay),
         verdict.window,
         verdict,
         verdict.cautions,
@@ -127,6 +124,23 @@ def scan_result(head: FitResult, replay: Replay) -> ScanResult:
         training=_training(replay),
         finished=replay.history.record.finished,
     )
+
+
+def _phases(replay: Replay) -> tuple[Phase, ...]:
+    seen, phases = replay.timeline.checkpoints, replay.get(Window).phases
+    edges = [*(start for start in (0, phases.second, phases.third) if start is not None), len(seen)]
+    return tuple(
+        Phase("I" * number, seen[start].position, seen[end - 1].position)
+        for number, (start, end) in enumerate(pairwise(edges), 1)
+        if start < end
+    )
+
+
+def _papers_peak(replay: Replay) -> Peak | None:
+    rule = replay.get(peak.Peak)
+    x_min = rule.x_min if rule is replay.rule else rule.papers_x_min
+    best, value = rule.largest(x_min)
+    return Peak(best.position, x_min, value) if best else None
 
 
 def _training(replay: Replay) -> Training | None:
@@ -140,9 +154,9 @@ def _training(replay: Replay) -> Training | None:
         len(record),
         None if math.isnan(passes) else passes,
         record.planned,
-        tuple(curve.looks),
+        tuple(replay.get(Loss).tests),
         (curve.times[:], curve.losses[:]),
-        -replay.timeline.position(0),
+        replay.timeline.offset,
     )
 
 
@@ -167,5 +181,5 @@ def _deletion(replay: Replay, verdict: Verdict) -> tuple[str, ...]:
         return (gone,)
     best = best_left(verdict, left)
     return (
-        f"{gone} The best one left is {best.snapshot.path} ({replay.timeline.label(best.at)}).",
+        f"{gone} The best one left is {best.snapshot.path} ({replay.timeline.label(best.time)}).",
     )

@@ -21,7 +21,7 @@ from specstop.history.history import History
 from specstop.history.snapshot import Snapshot
 from specstop.history.spectrum_log import SpectrumLog, is_log, targets_of
 from specstop.records.files import is_trainers_log
-from specstop.rules import RULES
+from specstop.rules import rule_class
 from specstop.runs.discovery import NoCheckpointsError, Run, SeveralRunsError, find_run
 from specstop.runs.saved import SavedCheckpoint
 from specstop.runs.storage import Location, PathLike, locate
@@ -68,7 +68,7 @@ class Source:
 
     def _do_without_weights(self, error: SpecstopError, growing: bool) -> None:
         """Go by the training record alone where that is what was asked for, or raise the error."""
-        rule, request = RULES[self.options.settings.rule], self.request
+        rule, request = rule_class(self.options.settings.rule), self.request
         absent = type(error) is NoCheckpointsError and not self.options.read.glob
         if self.histories or not (request.record and rule.works_without_weights):
             raise error

@@ -9,10 +9,9 @@ from specstop.analysis.options import ScanOptions
 from specstop.analysis.request import Request
 from specstop.analysis.results import ScanResult
 from specstop.analysis.run_summary import open_source, readable, summarise_run
-from specstop.analysis.scan import scan_result
+from specstop.analysis.scan import scan_replay, scan_result
 from specstop.display import Displayed
 from specstop.rules.ranking import score
-from specstop.rules.replay import Replay
 from specstop.rules.verdict import Status
 from specstop.runs.storage import PathLike
 from specstop.settings import Settings, check_count
@@ -79,7 +78,9 @@ def survey(
     patterns = Request.of([matrix] if isinstance(matrix, str) else matrix or EVERY_QKV).patterns
     source = open_source(run, Request(patterns=patterns, every=every), options)
     histories, failed = readable(source)
-    scans = [scan_result(summarise_run(source, h), Replay(h).catch_up()).whole() for h in histories]
+    scans = [
+        scan_result(summarise_run(source, h), scan_replay(h).catch_up()).whole() for h in histories
+    ]
     unfitted = [
         Unfitted(target.label, target.key, error.message) for target, error in failed.items()
     ]

@@ -24,7 +24,7 @@ class History:
         self.unit = "step"
         self.checkpoints: list[FittedCheckpoint] = []
         self.failed: list[Snapshot] = []
-        self.lost: list[
+        self.not_finite: list[
             Position
         ] = []  # checkpoints after the last point whose weights are not finite
         self.error: MatrixError | None = None  # why there are no points
@@ -38,6 +38,12 @@ class History:
         self._last_seen: set[tuple[str, str]] | None = (
             None  # each path and version at the last look
         )
+
+    @property
+    def offset(self) -> int:
+        """A time minus its position: 1 where epochs are numbered from 0, and otherwise 0."""
+        first = self.checkpoints[:1]
+        return int(first[0].time - (first[0].position or 0)) if first else 0
 
     def snapshots(self, dropped: bool = False) -> list[Snapshot]:
         return [snapshot for snapshot in self._snapshots.values() if snapshot.dropped == dropped]
@@ -66,15 +72,15 @@ class History:
         self.rewind(place.position or 0)
         self._write([snapshot])
         if snapshot.error:
-            self.lost.append(place)
+            self.not_finite.append(place)
         else:
-            self.revision += bool(self.lost)
+            self.revision += bool(self.not_finite)
             self.checkpoints.append(self._fitted(place, snapshot))
-            self.lost = []
+            self.not_finite = []
 
     def rewind(self, position: float) -> None:
         """Forget a live model's snapshots from `position` on."""
-        last = self.lost[-1:] or [checkpoint.at for checkpoint in self.checkpoints[-1:]]
+        last = self.not_finite[-1:] or [checkpoint.at for checkpoint in self.checkpoints[-1:]]
         if last and (last[0].position or 0) >= position:
             self._drop(s for s in self.snapshots() if getattr(s.counters, self.unit) >= position)
             self.rebuild()
@@ -231,17 +237,20 @@ class History:
             self.checkpoints.append(
                 checkpoint if checkpoint.at == place else replace(checkpoint, at=place)
             )
-        lost = [snapshot for snapshot in self.failed if snapshot.not_finite]
-        if lost and placed:
-            places = arrange([s.counters for s in (*(s for _, s in placed), *lost)])[1][
+        not_finite = [snapshot for snapshot in self.failed if snapshot.not_finite]
+        if not_finite and placed:
+            places = arrange([s.counters for s in (*(s for _, s in placed), *not_finite)])[1][
                 len(placed) :
             ]
             places = [place for place in places if place.time > placed[-1][0].time]
         else:
             places = []
-        grown = self.checkpoints[: len(before)] == before and places[: len(self.lost)] == self.lost
+        grown = (
+            self.checkpoints[: len(before)] == before
+            and places[: len(self.not_finite)] == self.not_finite
+        )
         self.revision += not grown
-        self.lost = places
+        self.not_finite = places
 
     def _fitted(self, place: Position, snapshot: Snapshot) -> FittedCheckpoint:
         spectrum, settings = snapshot.eigenvalues, self.settings

@@ -11,7 +11,7 @@ from specstop.history.record import TrainingRecord
 from specstop.live.kept_copies import KeptCopies
 from specstop.live.monitor import Monitor
 from specstop.live.tracker import warn
-from specstop.rules import RULES
+from specstop.rules import rule_class
 from specstop.rules.rule import Plan
 from specstop.rules.verdict import Verdict
 from specstop.settings import PATIENCE, check_count
@@ -35,7 +35,7 @@ class Observer:
         if every_n_steps is not None:
             check_count("every_n_steps", every_n_steps)
         check_count("patience", patience)
-        self._rule = RULES[Options.of(options).settings.rule]
+        self._rule = rule_class(Options.of(options).settings.rule)
         self._matrix, self._stop, self._every_n_steps = matrix, stop, every_n_steps
         self._options: dict[str, Any] = {"patience": patience, **options}
         self._saved: dict[str, Any] | None = None
@@ -69,7 +69,7 @@ class Observer:
                 self._final = Verdict.from_plain(saved["stop"]) if saved.get("stop") else None
                 self.monitor.load_state_dict(saved)
             self.verdict = self._current()
-            if advice := self._rule.why_idle(plan):
+            if advice := self.monitor and self.monitor.tracker.replay.rule.why_idle(plan):
                 warn(f"with these settings, no rule can ever decide: {advice}.")
 
     def _state(self, record: bool) -> dict[str, Any]:
@@ -147,7 +147,11 @@ class Observer:
         if self.monitor and self._rotates:
             times = list(self._copies.existing().values())
             timeline, verdict = self.monitor.tracker.replay.timeline, self.monitor.verdict
-            wanted = [] if verdict.should_stop else self._rule.may_keep(timeline)
+            wanted = (
+                []
+                if verdict.should_stop
+                else [*self.monitor.tracker.replay.rule.may_keep(), timeline.now]
+            )
             if verdict.position is not None:
                 wanted.append(verdict.position - timeline.position(0))
             self._copies.protect(

@@ -12,7 +12,7 @@ import numpy as np
 from specstop.analysis.options import Options
 from specstop.analysis.results import NO_MATRIX, Checkpoint
 from specstop.analysis.run_summary import assumptions
-from specstop.analysis.scan import scan_rows
+from specstop.analysis.scan import scan_replay, scan_rows
 from specstop.errors import LogError, MatrixError
 from specstop.history.history import History
 from specstop.history.lines import MALFORMED, decode, decode_record, encode, encode_record
@@ -20,8 +20,7 @@ from specstop.history.record import TrainingRecord
 from specstop.history.snapshot import Snapshot, sample_of
 from specstop.history.spectrum_log import SpectrumLog
 from specstop.live.model import live_model
-from specstop.rules import RULES
-from specstop.rules.replay import Replay
+from specstop.rules import rule_class
 from specstop.rules.verdict import Verdict
 from specstop.runs.positions import Counters
 from specstop.spectral.spectrum import NOT_FINITE, Floats, eigenvalues, eigenvalues_on
@@ -69,7 +68,7 @@ class Tracker:
         except MatrixError as error:
             if matrix:
                 raise
-            if RULES[options.settings.rule].reads_weights:
+            if rule_class(options.settings.rule).reads_weights:
                 hint = f"{error.hint} Or pass rule='loss', which needs no matrix."
                 raise MatrixError(error.message, hint) from None
             self._target, self._notes = STAND_IN, ()
@@ -84,7 +83,7 @@ class Tracker:
         self.history.load(s for s in self._log.snapshots if self._is_own(s))
         self.history.rebuild()
         self.history.set_record(self._log.record if self.history.checkpoints else TrainingRecord())
-        self.replay = Replay(self.history, patience)
+        self.replay = scan_replay(self.history, patience)
         self._decide()
 
     def _is_own(self, snapshot: Snapshot) -> bool:
@@ -124,7 +123,7 @@ class Tracker:
         checkpoints = self.history.checkpoints
         if not checkpoints:
             return 0, position + (self.unit == "epoch" and (self.from_zero or position == 0))
-        last = (self.history.lost or [checkpoints[-1].at])[-1]
+        last = (self.history.not_finite or [checkpoints[-1].at])[-1]
         return last.time, position + last.time - (last.position or 0)
 
     def rewind(self, position: int) -> None:

@@ -9,7 +9,7 @@ from specstop.analysis.options import Options, ScanOptions
 from specstop.analysis.request import Request
 from specstop.analysis.results import FitResult, ScanResult
 from specstop.analysis.run_summary import readable, summarise_run
-from specstop.analysis.scan import scan_result
+from specstop.analysis.scan import scan_replay, scan_result
 from specstop.analysis.source import Source
 from specstop.errors import (
     CheckpointError,
@@ -101,7 +101,7 @@ class _Follower:
         idle = 0.0 if self._replay or source.is_log else self._idle_seconds(history)
         if not idle:
             if not self._replay or self._replay.history is not history:
-                self._replay = Replay(history, self._patience)
+                self._replay = scan_replay(history, self._patience)
             yield from self._news(head, self._replay)
         if history.record.finished:
             raise RunFinishedError(

@@ -69,7 +69,9 @@ def checkpoint(row: Checkpoint) -> Document:
 
 
 def verdict(found: Verdict) -> Document:
-    return (_fields(found, "window", "cautions") or {}) | {"figure": _fields(found.figure)}
+    return (_fields(found, "window", "cautions", "advice") or {}) | {
+        "figure": _fields(found.figure)
+    }
 
 
 def _training(training: Training | None) -> Document | None:

@@ -23,7 +23,7 @@ from specstop.render.text import (
     wrap,
 )
 from specstop.rules.backtest import METHODS, MODES, Trial
-from specstop.rules.peak import PLATEAU_NOTE
+from specstop.rules.window import PLATEAU_NOTE
 from specstop.spectral.calibration import POOLED_QUANTILE, Calibration
 from specstop.weights.names import NAME
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from specstop.analysis.results import FitResult, ScanResult
 from specstop.render.text import number, percent, plural, signed, span
-from specstop.rules import EVIDENCE
 from specstop.rules.verdict import Status
 from specstop.weights.selection import MatrixInfo
 
@@ -17,17 +16,7 @@ if TYPE_CHECKING:
     from specstop.analysis.survey import SurveyResult
 
 INDICATOR = "d* − d̃"
-NEXT_IF_INCONCLUSIVE = {
-    "too_few_checkpoints": "Save checkpoints more often, or scan again later.",
-    "indicator_never_positive": "Try --x-min auto, or the default rule.",
-    "not_reshaped": "Log the training loss, or decide by validation loss.",
-    "frozen": "Pick a matrix that trains: `specstop survey` compares them.",
-    "no_training_record": "Pass the trainer's log with --metrics FILE.",
-    "too_few_entries": "Log the training loss ten times an epoch, or decide by validation loss.",
-    "passes_unknown": "Log the epoch beside the loss, or pass --steps-per-epoch N.",
-    "too_few_passes": "Scan again later, or decide by validation loss.",
-    "loss_negative": "Decide by validation loss.",
-}
+EVIDENCE = {"window": "Spectrum", "loss": "Training loss"}
 LIMITS_OF_TRUST = (
     "If you have validation data, use it: early stopping by validation loss does better.",
     "Memorising shows only after two passes, in a loss that is logged several times a pass. "
@@ -180,9 +169,7 @@ def next_step(result: ScanResult) -> str:
         and verdict.reason_code != "too_few_entries"
     ):
         return "The run has finished. Choose a checkpoint by validation loss."
-    return "The run has finished. " * result.finished + NEXT_IF_INCONCLUSIVE.get(
-        verdict.reason_code, "Log the training loss, or decide by validation loss."
-    )
+    return "The run has finished. " * result.finished + verdict.advice
 
 
 def yes_no(value: bool) -> str:

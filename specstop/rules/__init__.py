@@ -1,10 +1,10 @@
-"""Stop rules. A new one is a file here and a line in this table."""
+"""Stop rules. A new one is a file here that sets `RULE`, and its name in `settings.RULES`."""
 
-from specstop.rules.auto import Auto
-from specstop.rules.loss import Loss
-from specstop.rules.peak import Peak
+from importlib import import_module
+
 from specstop.rules.rule import Rule
-from specstop.rules.window import Window
 
-RULES: dict[str, Rule] = {rule.name: rule for rule in (Window(), Peak(), Auto(), Loss())}
-EVIDENCE = {Window.name: "Spectrum", Loss.name: "Training loss"}  # shown beside every verdict
+
+def rule_class(name: str) -> type[Rule]:
+    found: type[Rule] = import_module(f"specstop.rules.{name}").RULE
+    return found

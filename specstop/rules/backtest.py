@@ -7,12 +7,12 @@ from statistics import fmean, median
 import numpy as np
 
 from specstop.history.history import History
-from specstop.rules import RULES
 from specstop.rules.baselines import BASELINES, Choice, FinishedRun
 from specstop.rules.replay import Replay
 from specstop.rules.verdict import Status, Verdict
 
 MODES = ("hindsight", "live")
+RULES = ("window", "peak", "auto", "loss")
 METHODS = (*RULES, *BASELINES)
 CAP = 0.25
 MARGIN = 0.05  # by which a regret must differ from the last checkpoint's to help or to harm
@@ -53,7 +53,7 @@ class Summary:
 
 
 def trials(history: History, run: FinishedRun, patience: int) -> list[Trial]:
-    replays = {"hindsight": Replay(history), "live": Replay(history, patience)}
+    replays = {"hindsight": Replay(history, None, RULES), "live": Replay(history, patience, RULES)}
     found = []
     for mode, replay in replays.items():
         replay.catch_up()

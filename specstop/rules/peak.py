@@ -1,12 +1,14 @@
 """The paper's rule: stop where the indicator is largest."""
 
-from dataclasses import replace
+from bisect import bisect_left
 
-from specstop.rules.rule import Plan, Rule, lost_weights
+from specstop.history.snapshot import FittedCheckpoint
+from specstop.rules.rule import Decision, Plan, Rule
 from specstop.rules.timeline import Timeline
-from specstop.rules.verdict import Status, Verdict
+from specstop.rules.verdict import Status
+from specstop.rules.window import PLATEAU_NOTE, Window, largest_indicator
+from specstop.settings import PAPER_X_MIN
 
-PLATEAU_NOTE = "specstop detects a plateau, not overfitting."
 EARLY = (
     "The spectrum kept moving long after this peak. "
     "In our study such peaks lay far above the best loss."
@@ -15,46 +17,62 @@ EARLY = (
 
 class Peak(Rule):
     name = "peak"
+    uses = ("window",)
     revises = True
 
-    def x_min(self, timeline: Timeline) -> float:
-        return timeline.phases.x_min if timeline.settings.x_min == "auto" else timeline.papers_x_min
+    def __init__(self, timeline: Timeline, window: Window) -> None:
+        super().__init__(timeline)
+        self._phases = window.phases
+        self.papers_x_min = timeline.settings.fixed_x_min or PAPER_X_MIN
+        # For each x_min, how many checkpoints have been searched, and the best of them.
+        self._searched: dict[float, tuple[int, FittedCheckpoint | None]] = {}
 
-    peak_x_min = x_min
+    @property
+    def x_min(self) -> float:
+        return self._phases.x_min if self.timeline.settings.x_min == "auto" else self.papers_x_min
+
+    def largest(self, x_min: float) -> tuple[FittedCheckpoint | None, float]:
+        """The checkpoint with the largest indicator so far, and its value."""
+        count, best = self._searched.get(x_min, (0, None))
+        among = [*([best] if best else []), *self.timeline.checkpoints[count:]]
+        best, value = largest_indicator(among, x_min, self.timeline)
+        self._searched[x_min] = len(self.timeline.checkpoints), best
+        return best, value
 
     def why_idle(self, plan: Plan) -> str | None:
-        return (
-            f"there is no look before the end; lower {plan.looks_setting}"
-            if plan.looks < 2
-            else None
-        )
+        if plan.checks >= 2:
+            return None
+        return f"there is no check before the end; set a lower {plan.checks_setting}"
 
-    def decide(self, timeline: Timeline) -> Verdict:
-        x_min = self.x_min(timeline)
-        index = timeline.peak(x_min)
-        if (peak := timeline.if_positive(index, x_min)) is None or index is None:
-            reason = (
-                "The indicator is never positive: no checkpoint follows a power law at this x_min."
+    def decide(self) -> Decision:
+        timeline, seen = self.timeline, self.timeline.checkpoints
+        peak, value = self.largest(self.x_min)
+        if peak is None or value <= 0:
+            return self.weights_not_finite() or Decision(
+                Status.INCONCLUSIVE,
+                "indicator_never_positive",
+                "The indicator is never positive: no checkpoint follows a power law at this x_min.",
+                "Try --x-min auto, or the default rule.",
             )
-            return lost_weights(timeline) or timeline.verdict(
-                Status.INCONCLUSIVE, "indicator_never_positive", reason
-            )
-        since = len(timeline.checkpoints) - 1 - index
-        if since < timeline.patience:
+        index = bisect_left(seen, peak.time, key=lambda checkpoint: checkpoint.time)
+        cautions = (EARLY,) * (peak.time < seen[(self._phases.third or 0) - 1].time / 2)
+        if (since := len(seen) - 1 - index) < timeline.patience:
             stood = f"has stood for only {since} of {timeline.patience} checkpoints"
             reason = (
                 f"The indicator's peak {stood if since else 'is the latest'}, so it may still rise."
             )
-            verdict = lost_weights(timeline) or timeline.verdict(
-                Status.CONTINUE, "peak_not_passed", reason, peak
+            return self.weights_not_finite() or Decision(
+                Status.CONTINUE, "peak_not_passed", reason, keep=peak.time, cautions=cautions
             )
-        else:
-            reason = (
-                f"The indicator peaked at {timeline.label(peak.at)}, and no later one exceeds it."
-            )
-            verdict = replace(
-                timeline.verdict(Status.STOP, "peak_passed", f"{reason} {PLATEAU_NOTE}", peak),
-                known_at=timeline.checkpoints[index + timeline.patience].position,
-            )
-        moving_until = timeline.checkpoints[(timeline.phases.third or 0) - 1].time
-        return replace(verdict, cautions=(EARLY,) * (peak.time < moving_until / 2))
+        return Decision(
+            Status.STOP,
+            "peak_passed",
+            f"The indicator peaked at {timeline.label(peak.time)}, and no later one exceeds it. "
+            + PLATEAU_NOTE,
+            keep=peak.time,
+            known_at=seen[index + timeline.patience].position,
+            cautions=cautions,
+        )
+
+
+RULE = Peak

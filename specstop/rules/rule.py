@@ -1,55 +1,88 @@
-"""What every rule is, and the one sign that several share."""
+"""The interface of a stop rule, and what it answers."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
+from specstop.history.snapshot import FittedCheckpoint
 from specstop.rules.timeline import Timeline
-from specstop.rules.verdict import Status, Verdict
+from specstop.rules.verdict import Measurement, Status
 
-LOST = 2  # checkpoints in a row; one alone may be a faulty save
+NOT_FINITE_IN_A_ROW = 2  # checkpoints; one alone may be a faulty save
+LATEST = math.inf  # as the time to keep: whichever checkpoint is the newest
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A rule's answer. It names a time to keep, and `Replay` finds the checkpoint for it."""
+
+    status: Status
+    code: str
+    reason: str
+    advice: str = ""  # what to do about an inconclusive answer
+    keep: float | None = None
+    not_after: float = math.inf  # a later checkpoint is kept only if there is no other
+    known_at: int | None = None  # of a stop, if that is not the present
+    window: tuple[int | None, int | None] | None = None
+    cautions: tuple[str, ...] = ()
+    figure: Measurement | None = None
+
+    @property
+    def stops(self) -> bool:
+        return self.status is Status.STOP
 
 
 @dataclass(frozen=True)
 class Plan:
     """What a trainer's settings will give over the whole run, and the names of two of them."""
 
-    looks: float
-    passes: float
-    entries: float  # of the training loss
-    looks_setting: str
-    entries_setting: str
+    checks: float  # times that the rule is asked
+    epochs: float
+    losses: float  # logged values of the training loss
+    checks_setting: str
+    losses_setting: str
 
 
 class Rule(ABC):
-    name: str
+    """Follows one run. It is built with the timeline, and then each rule that it `uses`."""
+
+    name: ClassVar[str]
+    uses: ClassVar[tuple[str, ...]] = ()
     works_without_weights = False
     reads_weights = True
     revises = False  # with the whole run known, it may take back a stop that it gave live
 
+    def __init__(self, timeline: Timeline) -> None:
+        self.timeline = timeline
+
+    def on_checkpoint(self, checkpoint: FittedCheckpoint) -> None:  # noqa: B027
+        """Called when the timeline has gained this checkpoint."""
+
+    def on_loss(self) -> None:  # noqa: B027
+        """Called when the timeline's loss curve has grown."""
+
+    @property
+    def urgent(self) -> bool:
+        """Whether it should be asked now, without waiting for a checkpoint that is overdue."""
+        return False
+
     @abstractmethod
-    def decide(self, timeline: Timeline) -> Verdict: ...
+    def decide(self) -> Decision: ...
 
     @abstractmethod
     def why_idle(self, plan: Plan) -> str | None:
-        """What to change, if it could never give a stop in time."""
+        """What to change, if under this plan it could never give a stop in time."""
 
-    def may_keep(self, timeline: Timeline) -> list[float]:
-        """The times so far that a later stop may name, beside that of the verdict now."""
-        return [checkpoint.time for checkpoint in timeline.checkpoints[-1:]]
+    def may_keep(self) -> list[float]:
+        """The past times that a later stop may name, so that they can be kept from rotation."""
+        return []
 
-    def x_min(self, timeline: Timeline) -> float:
-        """The threshold of the indicator that is shown beside its verdict."""
-        return timeline.phases.x_min
-
-    def peak_x_min(self, timeline: Timeline) -> float:
-        """That of the paper's peak."""
-        return timeline.papers_x_min
-
-
-def lost_weights(timeline: Timeline) -> Verdict | None:
-    if len(timeline.lost) < LOST or not timeline.checkpoints:
-        return None
-    reason = (
-        f"The weights have held NaN or infinite values since {timeline.label(timeline.lost[0])}."
-    )
-    return timeline.verdict(Status.STOP, "diverged", reason, timeline.checkpoints[-1])
+    def weights_not_finite(self) -> Decision | None:
+        """The one stop that every rule gives."""
+        timeline = self.timeline
+        if len(timeline.not_finite) < NOT_FINITE_IN_A_ROW or not timeline.checkpoints:
+            return None
+        since, last = timeline.label(timeline.not_finite[0].time), timeline.checkpoints[-1].time
+        reason = f"The weights have held NaN or infinite values since {since}."
+        return Decision(Status.STOP, "diverged", reason, keep=last, not_after=last)

@@ -41,6 +41,7 @@ class Verdict:
     window: tuple[int | None, int | None] | None = None  # among which `position` was chosen
     cautions: tuple[str, ...] = ()
     figure: Measurement | None = None
+    advice: str = ""  # what to do about an inconclusive verdict
 
     @property
     def should_stop(self) -> bool:

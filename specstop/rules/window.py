@@ -1,82 +1,104 @@
 """Stop when the spectrum has saturated."""
 
 import math
-from dataclasses import replace
+from collections.abc import Iterable
 
-from specstop.rules.peak import PLATEAU_NOTE
-from specstop.rules.phases import MIN_CHECKPOINTS, SETTLED, STREAK, X_MIN_RISE
-from specstop.rules.rule import Plan, Rule, lost_weights
+from specstop.history.snapshot import FittedCheckpoint
+from specstop.rules.phases import MIN_CHECKPOINTS, SETTLED, STREAK, X_MIN_RISE, Phases
+from specstop.rules.rule import Decision, Plan, Rule
 from specstop.rules.timeline import Timeline
-from specstop.rules.verdict import Measurement, Status, Verdict
+from specstop.rules.verdict import Measurement, Status
 
+PLATEAU_NOTE = "specstop detects a plateau, not overfitting."
 OBSTACLES = {
     "tail": "The tail is a stable power law and x_min has not risen: still Phase II.",
     "soon": "The spectrum's shape stands still, but too soon after Phase II began.",
 }
+USE_THE_LOSS = "Log the training loss, or decide by validation loss."
 
 
 class Window(Rule):
     name = "window"
 
+    def __init__(self, timeline: Timeline) -> None:
+        super().__init__(timeline)
+        self.phases = Phases(timeline.settings)
+
+    def on_checkpoint(self, checkpoint: FittedCheckpoint) -> None:
+        self.phases.add(checkpoint)
+
     def why_idle(self, plan: Plan) -> str | None:
-        if plan.looks > MIN_CHECKPOINTS:
+        if plan.checks > MIN_CHECKPOINTS:
             return None
         return (
-            f"the spectrum needs more than {MIN_CHECKPOINTS} looks and gets {int(plan.looks)}; "
-            f"set a lower {plan.looks_setting}"
+            f"the spectrum needs more than {MIN_CHECKPOINTS} checks and gets {int(plan.checks)}; "
+            f"set a lower {plan.checks_setting}"
         )
 
-    def may_keep(self, timeline: Timeline) -> list[float]:
-        """A rise of x_min shows only some looks after the plateau from which it is chosen."""
-        recent = 2 * STREAK if timeline.phases.has_stood_still else STREAK
-        return [checkpoint.time for checkpoint in timeline.checkpoints[-recent:]]
+    def may_keep(self) -> list[float]:
+        """A rise of x_min shows only some checkpoints after the plateau that it keeps one of."""
+        recent = 2 * STREAK if self.phases.has_stood_still else STREAK
+        return [checkpoint.time for checkpoint in self.timeline.checkpoints[-recent:]]
 
-    def decide(self, timeline: Timeline) -> Verdict:
-        if lost := lost_weights(timeline):
-            return lost
-        if unseen := self._cannot_see(timeline):
-            return timeline.verdict(Status.INCONCLUSIVE, *unseen)
-        phases = timeline.phases
-        best = timeline.if_positive(timeline.largest(phases.window, phases.x_min), phases.x_min)
+    def decide(self) -> Decision:
+        if early := self.weights_not_finite() or self._cannot_tell():
+            return early
+        timeline, phases = self.timeline, self.phases
+        among = [timeline.checkpoints[index] for index in phases.window]
+        best, value = largest_indicator(among, phases.x_min, timeline)
+        keep = best.time if best and value > 0 else None
         movement = phases.movements[-1]
         figure = None if movement is None else Measurement("movement", movement, SETTLED)
-        moves = f": it moves {figure} as time doubles" if figure else ""
-        if phases.saturated and best:
-            since = timeline.label(timeline.checkpoints[phases.third or 0].at)
-            reason = f"The spectrum's shape has settled since {since}{moves}."
+        moves = f": doubling the run's length changes it by {figure}" if figure else ""
+        status, code = Status.CONTINUE, "not_saturated"
+        if phases.saturated and keep is not None:
+            status, code = Status.STOP, "saturated"
+            since = timeline.label(timeline.checkpoints[phases.third or 0].time)
+            reason = f"The spectrum's shape has settled since {since}{moves}. {PLATEAU_NOTE}"
             if phases.saturated == "rise":
-                reason = f"The tail stood still, and x_min has risen since {since}."
+                reason = f"The tail stood still, and x_min has risen since {since}. {PLATEAU_NOTE}"
                 figure = Measurement("x_min_rise", phases.rise, X_MIN_RISE)
-            verdict = timeline.verdict(Status.STOP, "saturated", f"{reason} {PLATEAU_NOTE}", best)
+        elif phases.saturated:
+            reason = "The spectrum's shape has settled, but the indicator is not positive."
         else:
             reason = OBSTACLES.get(
                 phases.obstacle or "", f"The spectrum's shape has not settled{moves}."
             )
-            if phases.saturated:
-                reason = "The spectrum's shape has settled, but the indicator is not positive."
-            verdict = timeline.verdict(Status.CONTINUE, "not_saturated", reason, best)
-        ends = (timeline.checkpoints[phases.window[i]].position for i in (0, -1))
-        return replace(verdict, window=(next(ends), next(ends)) if best else None, figure=figure)
+        window = None if keep is None else (among[0].position, among[-1].position)
+        return Decision(status, code, reason, keep=keep, window=window, figure=figure)
 
-    def _cannot_see(self, timeline: Timeline) -> tuple[str, str] | None:
-        phases = timeline.phases
+    def _cannot_tell(self) -> Decision | None:
+        timeline, phases = self.timeline, self.phases
+        frozen = math.inf if phases.frozen_since is None else phases.frozen_since
         if (count := len(phases.usable)) < MIN_CHECKPOINTS:
+            code, advice = "too_few_checkpoints", "Save checkpoints more often."
             reason = (
                 f"The spectrum needs {MIN_CHECKPOINTS} checkpoints with a fit, and has {count}."
             )
-            return "too_few_checkpoints", reason
-        if phases.second is None:
-            return (
-                "no_heavy_tail",
-                "The spectrum has formed no stable tail, so there is no Phase II.",
-            )
-        if not phases.reshaped:
-            return "not_reshaped", (
-                "The spectrum has kept the shape that it had at the first checkpoints, as in a "
-                "fine-tune or a frozen layer, so it shows nothing about the training."
-            )
-        since = math.inf if phases.frozen_since is None else phases.frozen_since
-        if len(timeline.checkpoints) - since >= STREAK and phases.obstacle != "tail":
-            since_when = timeline.label(timeline.checkpoints[int(since)].at)
-            return "frozen", f"The matrix has been frozen, or only rescaled, since {since_when}."
-        return None
+        elif phases.second is None:
+            code, advice = "no_heavy_tail", USE_THE_LOSS
+            reason = "The spectrum has formed no stable tail, so there is no Phase II."
+        elif not phases.reshaped:
+            code, advice = "not_reshaped", USE_THE_LOSS
+            reason = "The spectrum has kept its first shape, as in a fine-tune or a frozen layer."
+        elif len(timeline.checkpoints) - frozen >= STREAK and phases.obstacle != "tail":
+            code, advice = "frozen", "Pick a matrix that trains: `specstop survey` compares them."
+            since = timeline.label(timeline.checkpoints[int(frozen)].time)
+            reason = f"The matrix has been frozen, or only rescaled, since {since}."
+        else:
+            return None
+        return Decision(Status.INCONCLUSIVE, code, reason, advice)
+
+
+def largest_indicator(
+    among: Iterable[FittedCheckpoint], x_min: float, timeline: Timeline
+) -> tuple[FittedCheckpoint | None, float]:
+    """The checkpoint with the largest indicator, and its value. Ties go to the earliest."""
+    found = ((each, each.indicator(x_min, timeline.settings)) for each in among)
+    values = {each: indicator.value for each, indicator in found if indicator}
+    top = max(values.values(), default=0.0)
+    # Rounding must not break a tie, or a rescaled copy of a run would get another answer.
+    return next(((each, v) for each, v in values.items() if v > top - 1e-9), (None, 0.0))
+
+
+RULE = Window
