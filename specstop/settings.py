@@ -8,6 +8,7 @@ from typing import Literal
 from specstop.errors import OptionError
 
 RULES = ("auto", "loss", "window", "peak")
+LAYOUTS = ("stacked", "per-head")
 GOALS = ("min", "max")
 PAPER_X_MIN = 0.1
 PATIENCE = 5

@@ -7,7 +7,7 @@ from typing import Unpack
 
 import numpy as np
 
-from specstop.analysis.options import BacktestOptions, Options
+from specstop.analysis.options import Options
 from specstop.analysis.request import Request
 from specstop.analysis.run_summary import readable, summarise_run
 from specstop.analysis.source import Source
@@ -16,10 +16,10 @@ from specstop.display import Displayed
 from specstop.errors import MetricsError, OptionError
 from specstop.history.history import History
 from specstop.history.record import PASSES
+from specstop.keywords import BacktestOptions, PathLike, public
 from specstop.rules.backtest import Summary, Trial, summarise, trials
 from specstop.rules.baselines import FinishedRun
 from specstop.rules.phases import MIN_CHECKPOINTS
-from specstop.runs.storage import PathLike
 from specstop.settings import PATIENCE, Settings, check_count
 from specstop.weights.selection import MatrixInfo
 
@@ -43,15 +43,19 @@ class RunTrials:
     goal: str = "min"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class BacktestResult(Displayed):
     settings: Settings
     patience: int
-    runs: tuple[RunTrials, ...] = field(repr=False)
-    summary: tuple[Summary, ...] = field(repr=False)
-    warnings: tuple[str, ...] = field(repr=False)
+    runs: tuple[RunTrials, ...]
+    summary: tuple[Summary, ...]
+    warnings: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return f"<BacktestResult of {len(self.runs)} runs>"
 
 
+@public
 def backtest(
     runs: PathLike | Iterable[PathLike],
     matrix: str | None = None,

@@ -1,24 +1,25 @@
 """compare: several runs side by side."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Unpack
 
 from specstop.analysis.backtest import several
-from specstop.analysis.options import Options, ScanOptions
+from specstop.analysis.options import Options
 from specstop.analysis.request import Request
 from specstop.analysis.results import ScanResult
 from specstop.analysis.scan import scan
 from specstop.display import Displayed
-from specstop.runs.storage import PathLike
+from specstop.keywords import PathLike, ScanOptions, public
 
 
 @dataclass(frozen=True)
 class CompareResult(Displayed):
-    runs: tuple[ScanResult, ...] = field(repr=False)
+    runs: tuple[ScanResult, ...]
     warnings: tuple[str, ...]  # about comparing them; each run has its own too
 
 
+@public
 def compare(
     runs: PathLike | Iterable[PathLike], matrix: str | None = None, **options: Unpack[ScanOptions]
 ) -> CompareResult:

@@ -8,14 +8,14 @@ from typing import Literal, Unpack, overload
 
 import numpy as np
 
-from specstop.analysis.options import FitOptions, Options
+from specstop.analysis.options import Options
 from specstop.analysis.request import Request
 from specstop.analysis.results import FitResult
 from specstop.analysis.run_summary import left_out, open_source, readable, row_of, summarise_run
 from specstop.display import Results
 from specstop.errors import OptionError
 from specstop.history.history import History
-from specstop.runs.storage import PathLike
+from specstop.keywords import FitOptions, PathLike, public
 from specstop.settings import Settings, check_count
 from specstop.spectral.bootstrap import blocks, replicate, summary
 from specstop.spectral.lognormal import compare_with_lognormal
@@ -27,23 +27,26 @@ At = int | Sequence[int] | None
 MOST_REPLICATES = 10**6
 
 
-class _Extent(FitOptions, total=False):
-    at: At
-    bootstrap: int | None
-    seed: int
-
-
 @overload
 def fit(
     path: PathLike = ".",
     matrix: None = None,
     *,
     all: Literal[False] = False,
-    **options: Unpack[_Extent],
+    at: At = None,
+    bootstrap: int | None = None,
+    seed: int = 0,
+    **options: Unpack[FitOptions],
 ) -> FitResult: ...
 @overload
 def fit(
-    path: PathLike = ".", *, all: Literal[True], **options: Unpack[_Extent]
+    path: PathLike = ".",
+    *,
+    all: Literal[True],
+    at: At = None,
+    bootstrap: int | None = None,
+    seed: int = 0,
+    **options: Unpack[FitOptions],
 ) -> Results[FitResult]: ...
 @overload
 def fit(
@@ -51,29 +54,31 @@ def fit(
     matrix: str | Sequence[str] | None = None,
     *,
     all: bool = False,
-    **options: Unpack[_Extent],
+    at: At = None,
+    bootstrap: int | None = None,
+    seed: int = 0,
+    **options: Unpack[FitOptions],
 ) -> FitResult | Results[FitResult]: ...
+@public
 def fit(
     path: PathLike = ".",
     matrix: str | Sequence[str] | None = None,
     *,
     all: bool = False,
-    **options: Unpack[_Extent],
+    at: At = None,
+    bootstrap: int | None = None,
+    seed: int = 0,
+    **options: Unpack[FitOptions],
 ) -> FitResult | Results[FitResult]:
     """Algorithm 1 on every checkpoint, or on those at the positions `at`.
 
     With several names in `matrix`, with `*`, or with `all`, a list with a result for each matrix.
     `bootstrap` is the number of replicates behind each fit's intervals and p.
     """
-    at, replicates, seed = (
-        options.pop("at", None),
-        options.pop("bootstrap", None),
-        options.pop("seed", 0),
-    )
     positions = () if at is None else tuple(at) if isinstance(at, Sequence) else (at,)
     for position in positions:
         check_count("--at", position, least=0)
-    _check_bootstrap(replicates, seed)
+    _check_bootstrap(bootstrap, seed)
     if all and matrix:
         raise OptionError("--all and --matrix exclude each other.", "choose one.")
     request = (
@@ -84,9 +89,9 @@ def fit(
     source = open_source(path, request, options)
     histories, failed = readable(source)
     results = [_fitted(summarise_run(source, h, left_out(failed)), h, positions) for h in histories]
-    if replicates:
+    if bootstrap:
         tails = [(row.eigenvalues, row.fit) for result in results for row in result]
-        fits = iter(_bootstrapped(tails, source.options, replicates, seed))
+        fits = iter(_bootstrapped(tails, source.options, bootstrap, seed))
         results = [
             replace(r, checkpoints=tuple(replace(row, fit=next(fits)) for row in r))
             for r in results
@@ -94,6 +99,7 @@ def fit(
     return Results(results) if request.patterns else results[0]
 
 
+@public
 def fit_matrix(
     weight: object,
     x_min: float | None = None,

@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from typing import Unpack
 
-from specstop.analysis.options import FileOptions, Options
+from specstop.analysis.options import Options
 from specstop.analysis.request import Request
 from specstop.analysis.run_summary import open_source
 from specstop.display import Results
 from specstop.errors import CheckpointError, MatrixError, SpecstopError
 from specstop.history.spectrum_log import is_log
+from specstop.keywords import FileOptions, PathLike, public
 from specstop.runs.discovery import find_run
-from specstop.runs.storage import PathLike, locate
+from specstop.runs.storage import locate
 from specstop.weights.loading import open_model, with_subject
 from specstop.weights.model import Model
 from specstop.weights.selection import MatrixInfo, Target
@@ -23,6 +24,7 @@ class Listed(MatrixInfo):
     problem: str | None = None
 
 
+@public
 def matrices(
     path: PathLike = ".", *, all: bool = False, **options: Unpack[FileOptions]
 ) -> Results[Listed]:

@@ -1,70 +1,16 @@
-"""The keyword arguments of the public functions. Each is the flag of the same name."""
+"""The shared keyword arguments, checked and sorted by the part of specstop that needs them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Literal, TypedDict
+from typing import Any
 
 from specstop.errors import OptionError
 from specstop.execution.cluster import Cluster
 from specstop.execution.executors import Executor, Threads
+from specstop.keywords import PathLike, Progress, ScanOptions
 from specstop.records.options import RecordOptions
 from specstop.runs.options import ReadOptions
-from specstop.runs.storage import PathLike
 from specstop.settings import Settings, check_count
-
-Progress = Callable[[int, int], None]  # called with how much is done, and of how much
-
-
-class _Tail(TypedDict, total=False):
-    x_min: float | Literal["auto"] | None
-    p_threshold: float
-    min_tail: int
-
-
-class _Layout(TypedDict, total=False):
-    within: str | None
-    config: PathLike | None
-    heads: int | None
-    kv_heads: int | None
-    layout: str | None
-
-
-class FileOptions(_Layout, total=False):
-    glob: str | None
-    position_regex: str | None
-    base: PathLike | None
-
-
-class FitOptions(_Tail, FileOptions, total=False):
-    log: PathLike | None
-    jobs: int | None
-    scheduler: str | None
-    device: str | None
-    progress: Progress | None
-
-
-class BacktestOptions(FitOptions, total=False):
-    C: float
-    metrics: PathLike | Sequence[PathLike] | None
-    metric: str | None
-    metric_goal: str | None
-    loss_column: str | None
-    lr_column: str | None
-    step_column: str | None
-    epoch_column: str | None
-    steps_per_epoch: float | None
-
-
-class ScanOptions(BacktestOptions, total=False):
-    rule: str
-
-
-class MonitorOptions(_Tail, _Layout, total=False):
-    rule: str
-    C: float
-    log: PathLike | None
-    device: str | None
-    steps_per_epoch: float | None
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ FIT_ONLY = ("lognormal", "truncated", "bootstrap")  # of a fit, which `scan` lea
 NO_MATRIX = MatrixInfo("", "", ())  # of a run that has a training record and no weights
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Checkpoint:
     """One row of a scan or fit. `no_fit` gives the reason where `fit` is None."""
 
@@ -36,6 +36,10 @@ class Checkpoint:
     movement: float | None = None
     memorising: MemorisingTest | None = None  # the latest test of the training loss
     above_shuffled: int | None = None  # eigenvalues above all of the same entries, shuffled
+
+    def __repr__(self) -> str:
+        fit = f"α {self.fit.alpha:.3g} above x_min {self.fit.x_min:.3g}" if self.fit else "no fit"
+        return f"<Checkpoint {self.path or self.position}: {fit}>"
 
     @property
     def figures(self) -> list[Measurement]:
@@ -138,7 +142,7 @@ class Training:
     offset: float = field(default=0, repr=False)  # of those times over the run's positions
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class FitResult(Displayed):
     """Also a sequence of its checkpoints. Their paths are relative to `run`."""
 
@@ -146,11 +150,15 @@ class FitResult(Displayed):
     matrix: MatrixInfo
     unit: str
     settings: Settings
-    checkpoints: Sequence[Checkpoint] = field(repr=False)
-    skipped: tuple[Skipped, ...] = field(repr=False)
-    warnings: tuple[str, ...] = field(repr=False)
+    checkpoints: Sequence[Checkpoint]
+    skipped: tuple[Skipped, ...]
+    warnings: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return f"<FitResult of {self.run!r}: {self.matrix.name} at {len(self)} checkpoints>"
 
     def whole(self) -> Self:
+        """A copy with every row worked out, which no longer depends on a live run."""
         return replace(self, checkpoints=tuple(self.checkpoints))
 
     def __len__(self) -> int:
@@ -166,7 +174,7 @@ class FitResult(Displayed):
         return next((row for row in self.checkpoints if row.position == position), None)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class ScanResult(FitResult):
     """`settings.x_min` is the number that the indicator used; `window`, where the rule looked."""
 
@@ -179,3 +187,6 @@ class ScanResult(FitResult):
     evidence: dict[str, Verdict] = field(default_factory=dict, repr=False)  # by rule
     training: Training | None = field(default=None, repr=False)
     finished: bool = False
+
+    def __repr__(self) -> str:
+        return f"<ScanResult of {self.run!r}: {self.verdict.summary()}>"

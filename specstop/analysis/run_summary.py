@@ -12,8 +12,8 @@ from specstop.analysis.source import Source
 from specstop.errors import SpecstopError
 from specstop.history.history import History
 from specstop.history.snapshot import FittedCheckpoint
+from specstop.keywords import PathLike
 from specstop.runs.discovery import NoCheckpointsError
-from specstop.runs.storage import PathLike
 from specstop.settings import Settings
 from specstop.spectral.tail import TailFit, why_no_fit
 from specstop.weights.loading import with_subject

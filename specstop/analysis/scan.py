@@ -7,7 +7,6 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Unpack, overload
 
-from specstop.analysis.options import ScanOptions
 from specstop.analysis.request import Request
 from specstop.analysis.results import Checkpoint, FitResult, Peak, Phase, Rows, ScanResult, Training
 from specstop.analysis.run_summary import left_out, open_source, readable, row_of, summarise_run
@@ -16,6 +15,7 @@ from specstop.display import Results
 from specstop.history.history import History
 from specstop.history.record import PASSES
 from specstop.history.snapshot import FittedCheckpoint
+from specstop.keywords import PathLike, ScanOptions, public
 from specstop.rules import peak
 from specstop.rules.loss import Loss
 from specstop.rules.loss_curve import EPSILON
@@ -23,7 +23,6 @@ from specstop.rules.replay import Replay
 from specstop.rules.verdict import Verdict
 from specstop.rules.window import Window
 from specstop.runs.discovery import Run
-from specstop.runs.storage import PathLike
 
 EVIDENCE = ("window", "loss")  # the rules whose own verdicts stand beside every verdict
 
@@ -40,6 +39,7 @@ def scan(
 def scan(
     run: PathLike = ".", matrix: str | None = None, **options: Unpack[ScanOptions]
 ) -> ScanResult | Results[ScanResult]: ...
+@public
 def scan(
     run: PathLike = ".", matrix: str | Sequence[str] | None = None, **options: Unpack[ScanOptions]
 ) -> ScanResult | Results[ScanResult]:

@@ -20,11 +20,12 @@ from specstop.errors import CheckpointError, LogError, MatrixError, OptionError,
 from specstop.history.history import History
 from specstop.history.snapshot import Snapshot
 from specstop.history.spectrum_log import SpectrumLog, is_log, targets_of
+from specstop.keywords import PathLike
 from specstop.records.files import is_trainers_log
 from specstop.rules import rule_class
 from specstop.runs.discovery import NoCheckpointsError, Run, SeveralRunsError, find_run
 from specstop.runs.saved import SavedCheckpoint
-from specstop.runs.storage import Location, PathLike, locate
+from specstop.runs.storage import Location, locate
 from specstop.weights.loading import about, open_model, with_subject
 from specstop.weights.model import Model
 from specstop.weights.selection import Target, choose

@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Unpack
 
-from specstop.analysis.options import ScanOptions
 from specstop.analysis.request import Request
 from specstop.analysis.results import ScanResult
 from specstop.analysis.run_summary import open_source, readable, summarise_run
 from specstop.analysis.scan import scan_replay, scan_result
 from specstop.display import Displayed
+from specstop.keywords import PathLike, SurveyOptions, public
 from specstop.rules.ranking import score
 from specstop.rules.verdict import Status
-from specstop.runs.storage import PathLike
 from specstop.settings import Settings, check_count
 from specstop.weights.selection import EVERY_QKV
 
@@ -48,16 +47,20 @@ class Agreement:
     latest: int | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class SurveyResult(Displayed):
     run: str
     unit: str
     settings: Settings
     matrices: tuple[Ranked, ...] = field(repr=False)  # the best first
-    unfitted: tuple[Unfitted, ...] = field(repr=False)
+    unfitted: tuple[Unfitted, ...]
     default: Ranked | None
     agreement: Agreement
-    warnings: tuple[str, ...] = field(repr=False)
+    warnings: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        winner = self.winner.name if self.winner else "none"
+        return f"<SurveyResult of {self.run!r}: {len(self.matrices)} matrices, {winner} wins>"
 
     @property
     def winner(self) -> Ranked | None:
@@ -66,12 +69,13 @@ class SurveyResult(Displayed):
         return next(decided, None)
 
 
+@public
 def survey(
     run: PathLike = ".",
     matrix: str | Sequence[str] | None = None,
     *,
     every: int = 1,
-    **options: Unpack[ScanOptions],
+    **options: Unpack[SurveyOptions],
 ) -> SurveyResult:
     """Fit and rank every Q, K and V, or those that `matrix` picks, thinned by `every`."""
     check_count("--every", every)

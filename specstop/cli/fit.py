@@ -3,26 +3,26 @@ from typing import Any
 import click
 
 import specstop
-from specstop.cli import shared
+from specstop import keywords
+from specstop.cli import flags, printing
 
 
-@click.command(
-    short_help="Test whether a matrix is heavy-tailed (Algorithm 1).",
-    epilog=shared.example("fit --matrix en.0.s.a.v", "fit checkpoints/ --at 40 --plot tail.pdf"),
+@flags.command(
+    "Test whether a matrix is heavy-tailed (Algorithm 1).",
+    "fit --matrix en.0.s.a.v",
+    "fit checkpoints/ --at 40 --plot tail.pdf",
 )
 @click.argument("path", default=".")
-@shared.matrix_option(patterns=True)
+@flags.matrix(patterns=True)
 @click.option("--all", is_flag=True, help="A row for every 2-D weight of the model.")
-@shared.option("--at", "N", "Only this epoch or step; may be repeated.", type=int, multiple=True)
-@shared.option(
+@flags.option("--at", "N", "Only this epoch or step; may be repeated.", type=int, multiple=True)
+@flags.option(
     "--bootstrap", "N", "Add intervals and a goodness-of-fit p from N replicates.", type=int
 )
-@shared.option("--seed", "N", "Of the bootstrap. [default: 0]", type=int)
-@shared.x_min_option("Fix the threshold of the fit. [default: auto, the best one]")
-@shared.tail_options
-@shared.format_options
-@shared.plot_option
-@shared.work_options
+@flags.option("--seed", "N", "Of the bootstrap. [default: 0]", type=int)
+@flags.formats
+@flags.plot
+@flags.shared(keywords.FitOptions)
 def fit(path: str, **options: Any) -> None:
     """Fit a power law to a matrix's eigenvalues, and say whether the tail is heavy.
 
@@ -30,11 +30,11 @@ def fit(path: str, **options: Any) -> None:
     """
     from specstop.render import documents, spreadsheet, terminal
 
-    output = shared.Output(options)
-    with shared.progress_bar("Fitting") as progress:
-        found = specstop.fit(path, progress=progress, **shared.given(options))
+    output = printing.Output(options)
+    with printing.progress_bar("Fitting") as progress:
+        found = specstop.fit(path, progress=progress, **printing.given(options))
     results = found if isinstance(found, list) else [found]
-    shared.warn(shared.notices(results))
+    printing.warn(printing.notices(results))
     output.show(
         lambda: (
             terminal.layers(results)

@@ -13,12 +13,13 @@ from specstop.cli.calibrate import calibrate
 from specstop.cli.compare import compare
 from specstop.cli.fit import fit
 from specstop.cli.matrices import matrices
+from specstop.cli.printing import tell
 from specstop.cli.report import report
 from specstop.cli.scan import scan
-from specstop.cli.shared import tell
 from specstop.cli.survey import survey
 from specstop.cli.watch import watch
 from specstop.errors import SpecstopError
+from specstop.keywords import hints_name_flags
 from specstop.version import __version__
 
 ERROR, INTERRUPTED = 2, 130
@@ -59,6 +60,8 @@ class Specstop(click.Group):
 @click.pass_context
 def cli(ctx: click.Context) -> None:
     """When to stop training a Transformer, from one attention matrix and the training loss."""
+    token = hints_name_flags.set(True)
+    ctx.call_on_close(lambda: hints_name_flags.reset(token))
     if os.environ.get("NO_COLOR"):
         ctx.color = False
 

@@ -3,13 +3,13 @@ from typing import Any
 import click
 
 import specstop
-from specstop.cli import shared
+from specstop import keywords
+from specstop.cli import flags, printing
 from specstop.render.text import wrap
 
 
-@click.command(
-    short_help="Write one HTML page about one run or several.",
-    epilog=shared.example("report checkpoints/ -o report.html --survey"),
+@flags.command(
+    "Write one HTML page about one run or several.", "report checkpoints/ -o report.html --survey"
 )
 @click.argument("runs", metavar="[RUN]...", nargs=-1)
 @click.option(
@@ -22,19 +22,17 @@ from specstop.render.text import wrap
     help="The page to write.",
 )
 @click.option("--survey", is_flag=True, help="Add the survey of every Q, K and V.")
-@shared.matrix_option()
-@shared.rule_options
-@shared.format_options
-@shared.metrics_options
-@shared.work_options
+@flags.matrix()
+@flags.formats
+@flags.shared(keywords.ScanOptions)
 def report(runs: tuple[str, ...], page: str, **options: Any) -> None:
     """Write the verdict, figures and tables of each RUN as one self-contained page."""
     from specstop.render import documents, spreadsheet
 
-    output = shared.Output(options)
-    with shared.progress_bar("Reading checkpoints") as progress:
-        result = specstop.report(runs or (".",), page, progress=progress, **shared.given(options))
-    shared.warn([*shared.notices(result.runs), *result.warnings])
+    output = printing.Output(options)
+    with printing.progress_bar("Reading checkpoints") as progress:
+        result = specstop.report(runs or (".",), page, progress=progress, **printing.given(options))
+    printing.warn([*printing.notices(result.runs), *result.warnings])
     first, *others = result.runs
     output.show(
         lambda: wrap(f"Wrote {page}", split_words=False),

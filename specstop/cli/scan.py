@@ -3,22 +3,22 @@ from typing import Any
 import click
 
 import specstop
-from specstop.cli import shared
+from specstop import keywords
+from specstop.cli import flags, printing
 
 
-@click.command(
-    short_help="Find the phases of a run, and where to stop.",
-    epilog=shared.example("scan checkpoints/", "scan checkpoints/ --rule peak --plot scan.png"),
+@flags.command(
+    "Find the phases of a run, and where to stop.",
+    "scan checkpoints/",
+    "scan checkpoints/ --rule peak --plot scan.png",
 )
 @click.argument("run", default=".")
-@shared.matrix_option(patterns=True)
-@shared.rule_options
+@flags.matrix(patterns=True)
 @click.option("--all", "every_row", is_flag=True, help="Print a row for every checkpoint.")
 @click.option("--check", is_flag=True, help="Exit with 1 unless the verdict is stop.")
-@shared.format_options
-@shared.plot_option
-@shared.metrics_options
-@shared.work_options
+@flags.formats
+@flags.plot
+@flags.shared(keywords.ScanOptions)
 def scan(run: str, every_row: bool, check: bool, **options: Any) -> None:
     """Print the training phases of RUN and the checkpoint at which to stop.
 
@@ -26,12 +26,12 @@ def scan(run: str, every_row: bool, check: bool, **options: Any) -> None:
     """
     from specstop.render import documents, spreadsheet, terminal
 
-    output = shared.Output(options)
-    with shared.progress_bar("Reading checkpoints") as progress:
-        found = specstop.scan(run, progress=progress, **shared.given(options))
+    output = printing.Output(options)
+    with printing.progress_bar("Reading checkpoints") as progress:
+        found = specstop.scan(run, progress=progress, **printing.given(options))
     several = isinstance(found, list)
     results = found if several else [found]
-    shared.warn(shared.notices(results))
+    printing.warn(printing.notices(results))
     output.show(
         lambda: terminal.scans(results) if several else terminal.scan(found, every_row),
         lambda: documents.analyses(found),

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import specstop
-from specstop.cli import shared
+from specstop import keywords
+from specstop.cli import flags, printing
 from specstop.errors import RunFinishedError, WatchTimeoutError
 
 if TYPE_CHECKING:
@@ -15,30 +16,28 @@ if TYPE_CHECKING:
 NO_STOP = 1
 
 
-@click.command(
-    short_help="Follow a running job, and exit with 0 when it should stop.",
-    epilog=shared.example("watch checkpoints/ --log spectra.jsonl && scancel $JOB"),
+@flags.command(
+    "Follow a running job, and exit with 0 when it should stop.",
+    "watch checkpoints/ --log spectra.jsonl && scancel $JOB",
 )
 @click.argument("run")
-@shared.matrix_option()
-@shared.option("--interval", "SECONDS", "Between two looks at RUN. [default: 10]", type=float)
-@shared.option("--timeout", "SECONDS", "Give up after this long, with status 1.", type=float)
-@shared.patience_option
-@shared.rule_options
-@shared.format_options
-@shared.record_options
-@shared.work_options
+@flags.matrix()
+@flags.option("--interval", "SECONDS", "Between two looks at RUN. [default: 10]", type=float)
+@flags.option("--timeout", "SECONDS", "Give up after this long, with status 1.", type=float)
+@flags.patience
+@flags.formats
+@flags.shared(keywords.ScanOptions)
 def watch(run: str, **options: Any) -> None:
     """Follow RUN while a job writes it. Exit with 0 on stop, and only then.
 
     With --json, each checkpoint is one line of JSON.
     """
-    output = shared.Output(options)
+    output = printing.Output(options)
     try:
         with _view(output) as (show, notify):
-            specstop.watch(run, on_checkpoint=show, on_notice=notify, **shared.given(options))
+            specstop.watch(run, on_checkpoint=show, on_notice=notify, **printing.given(options))
     except (WatchTimeoutError, RunFinishedError) as error:
-        shared.tell(
+        printing.tell(
             "timeout" if isinstance(error, WatchTimeoutError) else "finished", error.message
         )
         click.get_current_context().exit(NO_STOP)
@@ -46,7 +45,7 @@ def watch(run: str, **options: Any) -> None:
 
 @contextmanager
 def _view(
-    output: shared.Output,
+    output: printing.Output,
 ) -> Iterator[tuple[Callable[["ScanResult"], None], Callable[[str], None]]]:
     from specstop.render import documents, spreadsheet, terminal, text, wording
 
@@ -70,15 +69,15 @@ def _view(
     def show(result: "ScanResult") -> None:
         nonlocal first
         if output.json:
-            shared.emit(documents.dumps(documents.watch_event(result), indent=None) + "\n")
+            printing.emit(documents.dumps(documents.watch_event(result), indent=None) + "\n")
         elif output.csv:
-            shared.emit(spreadsheet.dumps([spreadsheet.watched(result)], first))
+            printing.emit(spreadsheet.dumps([spreadsheet.watched(result)], first))
         else:
             lines = (
                 text.wrap(wording.describe_matrix(result.matrix)) if first and len(result) else []
             )
             ending = terminal.verdict(result) if result.verdict.should_stop else []
-            shared.emit("\n".join([*lines, terminal.watch_line(result), *ending, ""]))
+            printing.emit("\n".join([*lines, terminal.watch_line(result), *ending, ""]))
         first = False
 
-    yield show, lambda notice: shared.tell("note", notice)
+    yield show, lambda notice: printing.tell("note", notice)

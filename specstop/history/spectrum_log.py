@@ -14,8 +14,9 @@ from specstop.history.lines import FORMAT, MALFORMED, decode, decode_record, enc
 from specstop.history.record import TrainingRecord
 from specstop.history.restarts import is_same_run
 from specstop.history.snapshot import Snapshot
+from specstop.keywords import PathLike
 from specstop.runs.saved import SavedCheckpoint
-from specstop.runs.storage import URL, Location, PathLike, cause, locate
+from specstop.runs.storage import URL, Location, cause, locate
 from specstop.weights.selection import Target
 
 LINE_START = b'{"format":"specstop-log"'

@@ -6,8 +6,9 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, Unpack
 
-from specstop.analysis.options import MonitorOptions, Options
+from specstop.analysis.options import Options
 from specstop.history.record import TrainingRecord
+from specstop.keywords import MonitorOptions, public
 from specstop.live.kept_copies import KeptCopies
 from specstop.live.monitor import Monitor
 from specstop.live.tracker import warn
@@ -22,6 +23,7 @@ News = dict[str, Any]  # plain values, which any framework can send to its other
 class Observer:
     """A Monitor that is made when training starts, and whose state may arrive before that."""
 
+    @public
     def __init__(
         self,
         matrix: str | None = None,
@@ -69,7 +71,7 @@ class Observer:
                 self._final = Verdict.from_plain(saved["stop"]) if saved.get("stop") else None
                 self.monitor.load_state_dict(saved)
             self.verdict = self._current()
-            if advice := self.monitor and self.monitor.tracker.replay.rule.why_idle(plan):
+            if self.monitor and (advice := self.monitor.tracker.replay.rule.why_idle(plan)):
                 warn(f"with these settings, no rule can ever decide: {advice}.")
 
     def _state(self, record: bool) -> dict[str, Any]:
@@ -133,7 +135,7 @@ class Observer:
         wanted = verdict.position - timeline.position(0)
         path = min(reversed(found), key=lambda path: abs(found[path] - wanted))
         if abs(found[path] - wanted) > 1e-6:
-            note = f"{timeline.unit.title()} {verdict.position} is not on disk; this is the nearest save."
+            note = f"{timeline.unit.title()} {verdict.position} is not on disk."
             verdict = replace(verdict, cautions=(*verdict.cautions, note))
         return replace(verdict, position=timeline.position(found[path], up=True), path=path)
 

@@ -4,9 +4,10 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, SupportsFloat, Unpack
 
-from specstop.analysis.options import MonitorOptions, Options
+from specstop.analysis.options import Options
 from specstop.analysis.results import Checkpoint
 from specstop.errors import OptionError
+from specstop.keywords import MonitorOptions, public
 from specstop.live.losses import Losses
 from specstop.live.tracker import Tracker
 from specstop.rules.verdict import Verdict
@@ -20,6 +21,7 @@ class Monitor:
     With `log`, it goes on from what that spectrum log holds.
     """
 
+    @public
     def __init__(
         self,
         model: Any,

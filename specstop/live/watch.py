@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Unpack
 
-from specstop.analysis.options import Options, ScanOptions
+from specstop.analysis.options import Options
 from specstop.analysis.request import Request
 from specstop.analysis.results import FitResult, ScanResult
 from specstop.analysis.run_summary import readable, summarise_run
@@ -22,15 +22,16 @@ from specstop.errors import (
 from specstop.history.history import History
 from specstop.history.restarts import IDLE_SECONDS, idle_seconds
 from specstop.history.snapshot import FittedCheckpoint
+from specstop.keywords import PathLike, ScanOptions, public
 from specstop.records.files import STATE
 from specstop.rules.replay import Replay
 from specstop.runs.discovery import NoCheckpointsError
-from specstop.runs.storage import PathLike
 from specstop.settings import PATIENCE, check_count, check_number
 
 SECOND_LOOK_SECONDS = 2.0
 
 
+@public
 def watch(
     run: PathLike,
     matrix: str | None = None,

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from specstop.errors import OptionError
-from specstop.runs.storage import Location, PathLike, locate
+from specstop.keywords import PathLike
+from specstop.runs.storage import Location, locate
 from specstop.settings import GOALS, check_number
 
 

@@ -10,7 +10,7 @@ from specstop.render.wording import INDICATOR
 
 BLOCKS = " ▁▂▃▄▅▆▇█"
 HEIGHT = 2
-MARGIN = 17
+MARGIN = 19
 COLUMNS = WIDTH - MARGIN - 1
 PHASE_LINES = {"I": "·", "II": "─", "III": "═"}
 
@@ -39,10 +39,9 @@ def charts(result: ScanResult) -> list[str]:
 
 
 def _bars(label: str, values: list[float | None], logarithmic: bool = False) -> list[str]:
-    pad = " " * (7 - len(label.replace("\N{COMBINING TILDE}", "")))
     known = [value for value in values if value is not None]
     if not known:
-        return [f"{label}{pad}".ljust(MARGIN) + "undefined throughout"]
+        return [label.ljust(MARGIN) + "undefined throughout"]
     scale: Callable[[float], float] = math.log if logarithmic else float
     low, high = min(known), max(known)
     reach = (scale(high) - scale(low)) or 1.0
@@ -54,7 +53,7 @@ def _bars(label: str, values: list[float | None], logarithmic: bool = False) -> 
         "".join(BLOCKS[min(8, max(0, level - 8 * row))] for level in levels).rstrip()
         for row in reversed(range(HEIGHT))
     ]
-    return [f"{label}{pad}{number(high):>9} {rows[0]}".rstrip(), f"{number(low):>16} {rows[1]}"]
+    return [f"{label:<9}{number(high):>9} {rows[0]}".rstrip(), f"{number(low):>18} {rows[1]}"]
 
 
 def _phase_line(phases: list[str]) -> str:

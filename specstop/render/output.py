@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from specstop.errors import OutputError
-from specstop.runs.storage import PathLike, cause
+from specstop.keywords import PathLike
+from specstop.runs.storage import cause
 
 FIGURES = (".png", ".svg", ".pdf")
 PAGES = (".html", ".htm")

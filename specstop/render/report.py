@@ -5,24 +5,24 @@ import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Unpack, overload
+from typing import Any, Unpack, overload
 
 import jinja2
 from matplotlib.figure import Figure
 
 from specstop.analysis.backtest import several
 from specstop.analysis.compare import CompareResult, compare
-from specstop.analysis.options import Options, ScanOptions
+from specstop.analysis.options import Options
 from specstop.analysis.request import Request
 from specstop.analysis.results import Checkpoint, ScanResult
 from specstop.analysis.survey import SurveyResult
 from specstop.analysis.survey import survey as run_survey
+from specstop.keywords import PathLike, ScanOptions, public
 from specstop.render import tables, text, wording
 from specstop.render.figures.fit import spectrum_figure
 from specstop.render.figures.style import render
 from specstop.render.notebook import drawing
 from specstop.render.output import PAGES, check_output, write_output
-from specstop.runs.storage import PathLike
 from specstop.version import __version__
 
 
@@ -44,6 +44,7 @@ def report(
     survey: bool = False,
     **options: Unpack[ScanOptions],
 ) -> CompareResult: ...
+@public
 def report(
     run: PathLike | Sequence[PathLike] = ".",
     output: PathLike = "report.html",
@@ -57,8 +58,9 @@ def report(
     Request.of_one(matrix, "report")
     paths = several(run, Options.of(options))
     compared = compare(paths, matrix, **options)
+    shared: dict[str, Any] = dict(options)
     sections = [
-        _section(result, run_survey(path, **options) if survey and len(result) else None)
+        _section(result, run_survey(path, **shared) if survey and len(result) else None)
         for path, result in zip(paths, compared.runs, strict=True)
     ]
     template = jinja2.Template(

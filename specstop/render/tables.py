@@ -81,7 +81,7 @@ def phase_table(result: ScanResult) -> tuple[list[str], list[list[str]]]:
 
 
 def checkpoint_table(result: ScanResult) -> tuple[list[str], list[list[object]]]:
-    header = [result.unit, "phase", "α", "x_min", "n_tail", "heavy", "d*", "d̃", INDICATOR]
+    header = [result.unit, "phase", "α", "x_min", "n_tail", "heavy", "KS allowed", "KS", INDICATOR]
     rows: list[list[object]] = []
     for row in result:
         if (fit := row.fit) is None:
@@ -99,7 +99,7 @@ def checkpoint_table(result: ScanResult) -> tuple[list[str], list[list[object]]]
 
 
 def ranking_table(result: SurveyResult) -> tuple[list[str], list[list[object]]]:
-    header = ["rank", "matrix", "verdict", result.unit, "heavy-tailed", "unsteadiness", "last α"]
+    header = ["rank", "matrix", "verdict", result.unit, "heavy-tailed", "jumps", "last α"]
     rows: list[list[object]] = []
     for entry in result.matrices:
         verdict, fit = entry.scan.verdict, entry.scan[-1].fit

@@ -131,15 +131,15 @@ def fit(result: FitResult) -> list[str]:
     header = [
         result.unit,
         "x_min",
-        "n_tail",
+        "tail",
         "α",
         "±",
         "rate",
-        "d̃",
+        "KS",
         "R",
         "p",
-        "R_ln",
-        "p_ln",
+        "R logn",
+        "p logn",
         "heavy",
     ]
     rows: list[list[object]] = []
@@ -153,7 +153,8 @@ def fit(result: FitResult) -> list[str]:
     heavy = sum(row.fit.heavy_tailed for row in result if row.fit)
     legend = (
         f"Heavy-tailed at {heavy} of {len(result)}: R > 0 and p < {result.settings.p_threshold:g} "
-        "against the exponential, whose rate is shown. R_ln and p_ln are against the log-normal."
+        "against the exponential, whose rate is shown. The two marked logn are against the "
+        "log-normal. KS is the distance from the power law."
     )
     return [
         *_heading(result),
@@ -222,12 +223,16 @@ def calibration(result: Calibration) -> list[str]:
     rounded = result.quantile == POOLED_QUANTILE and result.pooled != result.C
     how = f", {result.pooled:.3f}, rounded up to a multiple of 0.5" if rounded else ""
     return [
-        f"S = d̃ √n for true power laws: {plural(result.cells[0].trials, 'trial')} a cell, "
+        f"KS distance × √n of true power laws: {plural(result.cells[0].trials, 'trial')} a row, "
         f"seed {result.seed}",
         "",
         *table(header, rows, left=0),
         "",
         *wrap(f"C = {result.C:.4g}: the pooled {100 * result.quantile:g}% quantile{how}."),
+        *wrap(
+            "The paper's indicator is positive where a tail of n eigenvalues lies within C / √n "
+            "of its power law. Pass it to `scan` as --C."
+        ),
     ]
 
 
@@ -255,8 +260,8 @@ def survey(result: SurveyResult, command: str | None) -> list[str]:
         rows = [[row[0], shorten(row[1], 18), *row[2:]] for row in rows]
         lines = [_heading(result.matrices[0].scan)[0], "", *table(header, rows, left=3), ""]
         lines += wrap(
-            "Over the later half of the run: how often each is heavy-tailed, then its "
-            "unsteadiness, the mean of |Δ ln α| + |Δ ln x_min|."
+            "Over the later half of the run: how often each is heavy-tailed, then how much "
+            "α and x_min jump between checkpoints."
         )
         for entry in result.matrices:
             if len(entry.name) > 18:

@@ -74,19 +74,15 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1
     """The first `left` columns align left. A row shorter than the header ends in a remark."""
     cells = [[NONE if cell is None else safe(cell) for cell in row] for row in (header, *rows)]
     full = [row for row in cells if len(row) == len(header)]
-    widths = [max(map(_columns, column)) for column in zip(*full, strict=True)]
+    widths = [max(map(len, column)) for column in zip(*full, strict=True)]
     gap = "  " if sum(widths) + 2 * len(widths) <= WIDTH else " "
     lines = []
     for row in cells:
         padded = [
             cell + pad if i < left or (len(row) < len(header) and i == len(row) - 1) else pad + cell
             for i, (cell, width) in enumerate(zip(row, widths, strict=False))
-            for pad in [" " * (width - _columns(cell))]
+            for pad in [" " * (width - len(cell))]
         ]
         line = gap.join(padded).rstrip()
         lines += wrap(line, rest="    ") if len(row) < len(header) else [line]
     return lines
-
-
-def _columns(text: str) -> int:
-    return len(text) - text.count("\N{COMBINING TILDE}")

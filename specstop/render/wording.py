@@ -15,7 +15,7 @@ from specstop.weights.selection import MatrixInfo
 if TYPE_CHECKING:
     from specstop.analysis.survey import SurveyResult
 
-INDICATOR = "d* − d̃"
+INDICATOR = "indicator"
 EVIDENCE = {"window": "Spectrum", "loss": "Training loss"}
 LIMITS_OF_TRUST = (
     "If you have validation data, use it: early stopping by validation loss does better.",

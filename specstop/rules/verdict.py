@@ -13,7 +13,7 @@ class Status(StrEnum):
 
 @dataclass(frozen=True)
 class Measurement:
-    """The number that decides a rule, beside its limit."""
+    """The number that decides a rule, beside the threshold at which it does."""
 
     name: str
     value: float
@@ -24,11 +24,11 @@ class Measurement:
         for digits in range(1, 8):
             form = f".{digits}{'f' if self.name.endswith('_rise') else '%'}"
             if f"{self.value:{form}}" != f"{self.limit:{form}}":
-                return f"{self.value:{form}} (limit {self.limit:{form}})"
-        return f"{self.value:.3g} (at its limit)"
+                return f"{self.value:{form}} (threshold {self.limit:{form}})"
+        return f"{self.value:.3g} (at its threshold)"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Verdict:
     """`position` is the checkpoint to keep; under `continue`, the best so far."""
 
@@ -42,6 +42,13 @@ class Verdict:
     cautions: tuple[str, ...] = ()
     figure: Measurement | None = None
     advice: str = ""  # what to do about an inconclusive verdict
+
+    def __repr__(self) -> str:
+        return f"<Verdict: {self.summary()}>"
+
+    def summary(self) -> str:
+        keep = self.path or self.position
+        return f"{self.status} ({self.reason_code})" + ("" if keep is None else f", keep {keep}")
 
     @property
     def should_stop(self) -> bool:

@@ -5,10 +5,8 @@ import re
 from dataclasses import dataclass
 
 from specstop.errors import OptionError
-from specstop.runs.storage import PathLike
-from specstop.settings import check_count
-
-LAYOUTS = ("stacked", "per-head")
+from specstop.keywords import PathLike
+from specstop.settings import LAYOUTS, check_count
 
 
 @dataclass(frozen=True)

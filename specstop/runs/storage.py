@@ -11,12 +11,11 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from specstop.errors import CheckpointError, OptionError, import_extra, missing_extra
+from specstop.keywords import PathLike
 from specstop.runs.limits import check_index_size
 
 URL = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)
 SECRET_VARIABLE = re.compile("KEY|SECRET|TOKEN|PASSWORD|CREDENTIAL", re.IGNORECASE)
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import numpy as np
 
 from specstop.display import Displayed
 from specstop.errors import OptionError
+from specstop.keywords import public
 from specstop.settings import check_count, check_number
 from specstop.spectral.spectrum import Floats
 from specstop.spectral.tail import BLOCK, ks_distance
@@ -42,6 +43,7 @@ class Calibration(Displayed):
     cells: tuple[Cell, ...] = field(repr=False)
 
 
+@public
 def calibrate_c(
     *,
     alpha: float | Iterable[float] = (1.5, 2.0, 2.5, 3.0),

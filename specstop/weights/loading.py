@@ -7,10 +7,11 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from specstop.errors import CheckpointError, MatrixError, OptionError, SpecstopError
+from specstop.keywords import PathLike
 from specstop.runs.discovery import find_run
 from specstop.runs.options import ReadOptions
 from specstop.runs.saved import SavedCheckpoint
-from specstop.runs.storage import URL, Location, PathLike, locate
+from specstop.runs.storage import URL, Location, locate
 from specstop.weights import lora
 from specstop.weights.formats import nesting, read_checkpoint
 from specstop.weights.formats.tensor import SAVE_AGAIN, Files, parsing

@@ -103,7 +103,7 @@ def test_with_checkpoints_it_stops_at_one_and_names_one(tmp_path):
 
 
 def test_a_figure_never_reads_as_its_limit():
-    assert str(Measurement("movement", 0.13996, 0.14)) == "13.996% (limit 14.000%)"
+    assert str(Measurement("movement", 0.13996, 0.14)) == "13.996% (threshold 14.000%)"
 
 
 @pytest.mark.parametrize("seed", range(10))

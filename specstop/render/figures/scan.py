@@ -45,7 +45,7 @@ def scan_figure(result: ScanResult) -> Figure:
         _spectrum(panels, result)
     for axes, (label, (x, values, limits)) in zip(panels[spectral:], tests.items(), strict=False):
         line(axes, x, 100 * values, style.BLUE, label=label)
-        line(axes, x, 100 * limits, style.RED, ls="--", marker="", label="limit")
+        line(axes, x, 100 * limits, style.RED, ls="--", marker="", label="threshold")
         # A limit that soars where the test has few entries would flatten the rest.
         top = 100 * max(1.3 * np.nanmax(values), 2 * np.nanmedian(limits))
         axes.set(ylabel="%", ylim=(min(0, 110 * np.nanmin(values)), top))
@@ -87,7 +87,7 @@ def _tests(result: ScanResult) -> dict[str, tuple[Floats, Floats, Floats]]:
         found["movement of the spectrum"] = x, values, np.full_like(values, SETTLED)
     if result.training and (looks := result.training.looks):
         x, values, limits = np.array([(look.time, look.step, look.limit) for look in looks]).T
-        found["drop in the loss at a new pass"] = x - _offset(result), values, limits
+        found["drop in the loss at a new epoch"] = x - _offset(result), values, limits
     return found
 
 
@@ -100,21 +100,21 @@ def _spectrum(panels: list[Axes], result: ScanResult) -> None:
     style.log_y(panels[1], values)
     panels[1].set_ylabel(r"$x_\min$")
     found = [row.indicator for row in result]
-    line(panels[2], x, floats(i.ks if i else None for i in found), style.BLUE, label=r"$\tilde d$")
+    line(panels[2], x, floats(i.ks if i else None for i in found), style.BLUE, label="measured")
     line(
         panels[2],
         x,
         floats(i.threshold if i else None for i in found),
         style.RED,
         ls="--",
-        label="$d^*$",
+        label="allowed",
     )
     panels[2].set_ylabel("KS distance")
     panels[2].set_title(rf"at $x_\min$ = {result.settings.x_min:.3g}", pad=2)
     panels[2].legend(**LEGEND_ABOVE)
     panels[3].axhline(0, color=style.GREY, linewidth=0.6)
     line(panels[3], x, floats(i.value if i else None for i in found), style.BLUE)
-    panels[3].set_ylabel(r"$d^* - \tilde d$")
+    panels[3].set_ylabel("indicator")
     if not any(found):
         style.remark(panels[3], "undefined: the tail is too short")
 

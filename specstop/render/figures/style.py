@@ -13,9 +13,9 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
+from specstop.keywords import PathLike
 from specstop.render.output import write_output
 from specstop.render.text import shorten
-from specstop.runs.storage import PathLike
 from specstop.spectral.spectrum import Floats
 from specstop.spectral.tail import TailFit
 
