@@ -1,17 +1,11 @@
 """The safetensors format: eight bytes of length, a JSON header, then the data.
 
-The `safetensors` package reads local files. It cannot fetch a byte range of a remote one.
+The `safetensors` package can neither fetch a byte range of a remote file nor write piece by piece.
 """
 
 import json
 import math
-from collections import deque
-from functools import lru_cache, partial
-from importlib import import_module
-from typing import Any
-
-import numpy as np
-from safetensors import safe_open
+from functools import lru_cache
 
 from specstop.errors import MatrixError
 from specstop.runs.limits import check_index_size
@@ -24,8 +18,6 @@ CACHED_HEADER_BYTES = 2**20
 RANK_MARK = "DCP_SHARDING_INFO"
 
 Header = dict[str, tuple[Shape, str, int, int]]
-# The checkpoints of one run have the same header.
-_listed: deque[tuple[bytes, list[tuple[str, Shape, str]]]] = deque(maxlen=2)
 
 
 def read_safetensors(file: Window) -> dict[str, Tensor]:
@@ -58,38 +50,14 @@ def _header_bytes(file: Window) -> bytes:
 
 def _read(file: Window) -> tuple[dict[str, Tensor], bool]:
     header = _header_bytes(file)
-    tensors = _local(file.local_path, header) if file.local_path else _by_ranges(file, header)
-    return tensors, RANK_MARK.encode() in header
-
-
-def _local(path: str, header: bytes) -> dict[str, Tensor]:
-    # A mapped file would crash this process if the trainer cut it short.
-    file: Any = safe_open(path, "numpy", backend="pread")
-
-    @lru_cache(maxsize=1)  # a fused tensor is asked for block by block
-    def whole(key: str, dtype: str) -> Any:
-        if dtype == "bfloat16":
-            import_module("ml_dtypes")  # which teaches NumPy the type
-        return file.get_tensor(key)
-
-    def read(key: str, dtype: str, rows: range, columns: range) -> Floats:
-        block = whole(key, dtype)[rows.start : rows.stop, columns.start : columns.stop]
-        with np.errstate(invalid="ignore"):  # a signalling NaN is reported later, as any other
-            return np.array(block, dtype=np.float64)
-
-    listing = next((known for its, known in _listed.copy() if its == header), None)
-    if listing is None:
-        slices = ((key, file.get_slice(key)) for key in file.offset_keys())
-        listing = [(key, tuple(s.get_shape()), _dtype(s.get_dtype())) for key, s in slices]
-        _listed.extend([(header, listing)] if len(header) <= CACHED_HEADER_BYTES else [])
-    return {key: Tensor(shape, dtype, partial(read, key, dtype)) for key, shape, dtype in listing}
+    return _tensors(file, header), RANK_MARK.encode() in header
 
 
 def _dtype(code: str) -> str:
     return DTYPES.get(code) or KINDS.get(code[0], code[0].lower()) + code[1:].lower()
 
 
-def _by_ranges(file: Window, text: bytes) -> dict[str, Tensor]:
+def _tensors(file: Window, text: bytes) -> dict[str, Tensor]:
     length = len(text)
     header = (_header if length <= CACHED_HEADER_BYTES else _header.__wrapped__)(text)
     data = file.part(8 + length, max((end for *_, end in header.values()), default=0))
@@ -103,7 +71,7 @@ def _by_ranges(file: Window, text: bytes) -> dict[str, Tensor]:
     return {key: tensor(*entry) for key, entry in header.items()}
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=2)  # the checkpoints of one run have the same header
 def _header(text: bytes) -> Header:
     header: Header = {}
     for key, entry in json.loads(text).items():

@@ -11,7 +11,7 @@ import numpy as np
 
 from specstop.errors import CheckpointError, SpecstopError
 from specstop.runs.limits import check_index_size
-from specstop.runs.storage import URL, Location, cause
+from specstop.runs.storage import Location, cause
 from specstop.spectral.spectrum import Floats, Shape
 
 # The NumPy code that holds each float type's bits.
@@ -52,9 +52,7 @@ class Files:
             file.seek(at)
             return file.read(size)
 
-        window = Window(read, 0, self._file(location).seek(0, os.SEEK_END))
-        window.local_path = None if URL.match(location.path) else location.path
-        return window
+        return Window(read, 0, self._file(location).seek(0, os.SEEK_END))
 
     def _file(self, location: Location) -> IO[bytes]:
         if location not in self._open:
@@ -70,8 +68,6 @@ class Files:
 
 class Window:
     """A seekable stretch of a file that refuses to read past its end or past the size limit."""
-
-    local_path: str | None = None  # where it is a whole file on this machine
 
     def __init__(self, read: Callable[[int, int], bytes], start: int, size: int) -> None:
         self._read, self._start, self.size, self._at = read, start, size, 0
