@@ -21,7 +21,6 @@ from typing import (
     TypeVar,
     cast,
     get_args,
-    get_origin,
 )
 
 from specstop.errors import SpecstopError
@@ -132,7 +131,9 @@ class WorkerOptions(SolveOptions, total=False):
 
     jobs: Annotated[int | None, Flag("N", "Threads. [default: all cores, within memory]", int)]
     scheduler: Annotated[str | None, Flag("ADDRESS", "Do the work on this Dask cluster.")]
-    progress: Progress | None  # called with how much is done, and of how much; it has no flag
+    progress: Annotated[
+        Progress | None, None
+    ]  # called with how much is done, and of how much; it has no flag
 
 
 class FitOptions(TailOptions, FileOptions, WorkerOptions, total=False): ...
@@ -175,9 +176,7 @@ class Keyword(NamedTuple):
 def keywords(declared: type) -> list[Keyword]:
     found = []
     for name, annotation in declared.__annotations__.items():
-        kind, flag = (
-            get_args(annotation) if get_origin(annotation) is Annotated else (annotation, None)
-        )
+        kind, flag = get_args(annotation)
         heading = next(group.__doc__ for group in GROUPS if name in group.__annotations__)
         default = getattr(Settings, name, False if kind is bool else None)
         found.append(Keyword(name, kind, default, flag, heading or ""))
@@ -216,7 +215,7 @@ def public(function: F) -> F:
 @cache
 def _flag_pattern() -> re.Pattern[str]:
     words = "|".join((*RULES, *GOALS, *LAYOUTS, "auto", "none"))
-    value = rf"(?P<plain>[A-Z]+\b|'[^']*')|(?P<word>(?:{words})(?:\|(?:{words}))?)\b"
+    value = rf"(?P<plain>[A-Z]+\b|'[^']*')|(?P<word>(?:{words})(?:(?:\|| or )(?:{words}))?)\b"
     return re.compile(rf"`[^`]*`|(?<!\S)--(?P<name>[a-zA-Z][a-z-]*)(?![\w/])(?: (?:{value}))?")
 
 
@@ -228,7 +227,7 @@ def as_arguments(text: str) -> str:
             return found[0]
         name = found["name"].replace("-", "_")
         if found["word"]:
-            return f"{name}=" + " or ".join(map(repr, found["word"].split("|")))
+            return f"{name}=" + " or ".join(map(repr, re.split(r"\|| or ", found["word"])))
         return f"{name}={found['plain'] or ''}"
 
     return re.sub(r"= (is|are|has) ", r" \1 ", _flag_pattern().sub(argument, text))

@@ -32,7 +32,9 @@ def matrices(
     read = Options.of(options).read
     location = locate(path)
     if is_log(location):
-        histories = open_source(path, Request(patterns=("*", "*:all")), options).histories.values()
+        histories = open_source(
+            path, Request(patterns=("*", "*:all")), options
+        ).spectra.histories.values()
         firsts = (
             history.checkpoints[0].snapshot.matrix for history in histories if history.checkpoints
         )

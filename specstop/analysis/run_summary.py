@@ -27,9 +27,9 @@ def open_source(path: PathLike, request: Request, options: Mapping[str, Any]) ->
 def readable(source: Source) -> tuple[list[History], dict[Target, SpecstopError]]:
     """Each matrix that could be read, and each that could not. Raises if none could."""
     failed: dict[Target, SpecstopError] = {}
-    if source.bare:
-        return [source.bare], failed
-    for target, history in source.histories.items():
+    if source.record_only:
+        return [source.record_only], failed
+    for target, history in source.spectra.histories.items():
         if history.error:
             failed[target] = history.error
         elif not history.checkpoints:
@@ -38,9 +38,11 @@ def readable(source: Source) -> tuple[list[History], dict[Target, SpecstopError]
             )
             empty = NoCheckpointsError(f"{source.location} holds no checkpoint of this job.")
             failed[target] = next(errors, empty)
-    if len(failed) == len(source.histories):
+    if len(failed) == len(source.spectra.histories):
         raise next(iter(failed.values()))
-    return [history for target, history in source.histories.items() if target not in failed], failed
+    return [
+        history for target, history in source.spectra.histories.items() if target not in failed
+    ], failed
 
 
 def left_out(failed: dict[Target, SpecstopError]) -> tuple[str, ...]:
@@ -57,17 +59,19 @@ def summarise_run(source: Source, history: History, notes: tuple[str, ...] = ())
     first = history.checkpoints[0].snapshot
     assert first.matrix
     warnings = [
-        *source.log.warnings,
+        *source.spectra.log.warnings,
         *source.notes,
         *history.warnings,
         *first.notes,
         *assumptions(first.matrix),
     ]
-    warnings += source.request.remarks(list(source.histories)) if source.request.patterns else []
+    warnings += (
+        source.request.remarks(list(source.spectra.histories)) if source.request.patterns else []
+    )
     if not source.request.at:
         warnings += _about_the_past(history, source)
     return FitResult(
-        str(source.run.root if source.run else source.location),
+        str(source.spectra.run.root if source.spectra.run else source.location),
         first.matrix,
         history.unit,
         history.settings,
@@ -113,7 +117,7 @@ def _about_the_past(history: History, source: Source) -> list[str]:
         if frozen is checkpoints[0]:
             how = "never changes: it is frozen, or these checkpoints are copies"
         other = (
-            source.one_that_changes()
+            source.spectra.changing_matrix()
             if frozen is checkpoints[0] and not source.request.patterns
             else None
         )

@@ -54,7 +54,11 @@ def scan(
         result = scan_result(
             summarise_run(source, history, left_out(failed)), scan_replay(history).catch_up()
         )
-        result = _named(result, source.run) if source.bare and source.run else result
+        result = (
+            _named(result, source.spectra.run)
+            if source.record_only and source.spectra.run
+            else result
+        )
         results.append(with_validation(result.whole(), source, history))
     return results if source.request.patterns else results[0]
 

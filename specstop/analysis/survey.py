@@ -99,7 +99,10 @@ def survey(
         Ranked(rank, scan.matrix.name, own.heavy_share, own.unsteadiness, scan)
         for rank, (own, scan) in enumerate(scored, 1)
     )
-    default = next((r for r in ranked if source.default and r.name == source.default.label), None)
+    default = next(
+        (r for r in ranked if source.spectra.default and r.name == source.spectra.default.label),
+        None,
+    )
 
     verdicts = [entry.scan.verdict for entry in ranked]
     counts = Counter(verdict.status for verdict in verdicts)

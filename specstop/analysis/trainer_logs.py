@@ -1,16 +1,14 @@
 """The trainer's own logs of a run: found, read when they change, and lined up."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 
 from specstop.errors import MetricsError, OptionError, SpecstopError
+from specstop.history import restarts
 from specstop.history.history import History
 from specstop.history.record import TrainingRecord
-from specstop.history.restarts import IDLE_SECONDS, PAUSE_SECONDS
 from specstop.records.alignment import Alignment
 from specstop.records.files import STATE, by_kind, is_trainers_log, listing, logs_in, read_table
 from specstop.records.meanings import NoSuchColumnError
@@ -126,10 +124,8 @@ def _expand(file: Location, growing: bool) -> list[FileInfo]:
 
 
 def beside_run(run: Run, history: History, growing: bool) -> list[list[FileInfo]]:
-    """While a job writes, a log that ended long before its first save is an earlier job's."""
-    start = min((p.snapshot.modified for p in history.checkpoints), default=0) if growing else 0
     groups = by_kind(_around(run, history, growing))
-    return [group for group in groups if max(e.modified for e in group) >= start - IDLE_SECONDS]
+    return [g for g in groups if not (growing and restarts.predates_job(g, history.checkpoints))]
 
 
 def _around(run: Run, history: History, growing: bool) -> list[FileInfo]:
@@ -144,20 +140,12 @@ def _around(run: Run, history: History, growing: bool) -> list[FileInfo]:
     own = [e for e in listing(run.root / last.path) if e.name == STATE] if last.path != "." else []
     if len(run.candidates) == 1 and own:
         return own
-    # A state from before the last save may be an earlier job's, which this one has yet to replace.
     if growing or (own and history.snapshots(dropped=True)):
-        found = [e for e in found if e.name != STATE or e.modified > last.modified - PAUSE_SECONDS]
+        found = [e for e in found if e.name != STATE or not restarts.predates_save(e, last)]
     states = [entry for entry in found if entry.name == STATE]
-    if own and states and _carries_on(own[0], states[-1]):
+    if own and states and restarts.state_continues(own[0].location, states[-1].location):
         own = []
     return [entry for entry in found if entry.name != STATE] + (own or states[-1:])
-
-
-def _carries_on(early: FileInfo, late: FileInfo) -> bool:
-    with suppress(SpecstopError):
-        first, second = (e.location.read_json().get("log_history") for e in (early, late))
-        return not first or repr(first) == repr((second or [])[: len(first)])
-    return False
 
 
 def beside_log(log: Location) -> list[list[FileInfo]]:
@@ -186,19 +174,12 @@ def without_weights(location: Location) -> list[list[FileInfo]]:
 
 def resumed(runs: Sequence[Run], trainer_logs: TrainerLogs) -> Run | None:
     """Several folders as one run, if the log of each later one begins where no run starts."""
-    starts = []
+    clocks = []
     for run in runs:
         groups = by_kind(logs_in(run.folder) or logs_in(run.folder.parent))
         try:
-            log = trainer_logs.read(groups[0]) if groups else None
+            clocks.append(trainer_logs.read(groups[0]).clock if groups else np.empty(0))
         except SpecstopError:
             return None
-        if log is None or np.isnan(clock := log.steps if "step" in log.used else log.epochs).all():
-            return None
-        known = np.unique(clock[~np.isnan(clock)])
-        starts.append((known[0], known[-1], np.diff(known).max(initial=1), run))
-    starts.sort(key=lambda start: start[0])
-    for (first, end, pace, _), (start, _, own_pace, _) in pairwise(starts):
-        if not first + min(pace, own_pace) < start <= end + 2 * max(pace, own_pace):
-            return None
-    return Run.joined([run for *_, run in starts])
+    order = restarts.resume_order(clocks)
+    return None if order is None else restarts.join_runs([runs[index] for index in order])

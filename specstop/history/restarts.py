@@ -1,19 +1,31 @@
-"""Whose checkpoints these are, judged by what they hold and when they were written."""
+"""What a restart means for checkpoints, logs and folders: which belong to the latest job.
+
+A restarted job goes back to an earlier step. What it writes replaces what was there from that step
+on. Other modules find and read files; they ask here which of them still count.
+"""
 
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from statistics import median
 
 import numpy as np
 
+from specstop.errors import SpecstopError
 from specstop.history.order import Ordered
 from specstop.history.snapshot import FittedCheckpoint, Snapshot
+from specstop.runs.discovery import NoCheckpointsError, Run
 from specstop.runs.positions import arrange
+from specstop.runs.saved import SavedCheckpoint
+from specstop.runs.storage import FileInfo, Location
+from specstop.spectral.spectrum import Floats
 
-# The step across a boundary, over the steps beside it.
+# How far a matrix moves between two checkpoints, over how far it moves beside them. Below the
+# first, one job wrote both. Above the second, two jobs did.
 SMOOTH, BROKEN = 1.5, 3.0
-RERUN = 3  # checkpoints
+RERUN = 3  # checkpoints that a job must have written again, to count as begun afresh
 PAUSE_SECONDS, IDLE_SECONDS = 60, 600
 
 
@@ -103,3 +115,73 @@ def idle_seconds(checkpoints: list[FittedCheckpoint], now: float) -> float:
     if not gaps or min(gaps) < 1:  # a copy's times say nothing
         return 0
     return now - times[-1] if now - times[-1] > max(IDLE_SECONDS, 3 * max(gaps)) else 0
+
+
+def predates_job(log: Sequence[FileInfo], checkpoints: list[FittedCheckpoint]) -> bool:
+    """Whether a trainer's log ended long before the job's first save."""
+    start = min((checkpoint.snapshot.modified for checkpoint in checkpoints), default=0)
+    return max(part.modified for part in log) < start - IDLE_SECONDS
+
+
+def predates_save(state: FileInfo, last: Snapshot) -> bool:
+    """Whether a Trainer's state may be an earlier job's, which this one has yet to replace."""
+    return state.modified <= last.modified - PAUSE_SECONDS
+
+
+def state_continues(early: Location, late: Location) -> bool:
+    """Whether the log in one trainer_state.json is the start of that in another."""
+    with suppress(SpecstopError):
+        first, second = (state.read_json().get("log_history") for state in (early, late))
+        return not first or repr(first) == repr((second or [])[: len(first)])
+    return False
+
+
+def replaced_rows(clock: Floats, rows: np.ndarray) -> np.ndarray:
+    """Marks each row of a log that is replaced because the clock later goes back among `rows`."""
+    rows = rows[~np.isnan(clock[rows])]
+    back = rows[1:][np.diff(clock[rows]) < 0]
+    limits = np.full(len(clock) + 1, np.inf)
+    limits[back] = clock[back]
+    replaced: np.ndarray = clock >= np.minimum.accumulate(limits[::-1])[::-1][1:]
+    return replaced
+
+
+def resume_order(clocks: Sequence[Floats]) -> list[int] | None:
+    """The order in which logs continue one another, by the steps in each. None if they do not."""
+    known = [np.unique(clock[~np.isnan(clock)]) for clock in clocks]
+    if not all(map(len, known)):
+        return None
+    order = sorted(range(len(known)), key=lambda index: known[index][0])
+    for before, after in pairwise(known[index] for index in order):
+        paces = [np.diff(steps).max(initial=1) for steps in (before, after)]
+        if not before[0] + min(paces) < after[0] <= before[-1] + 2 * max(paces):
+            return None
+    return order
+
+
+def join_runs(parts: list[Run]) -> Run:
+    """A run that was resumed into new folders. Each replaces the last from its first save on."""
+    found: list[SavedCheckpoint] = []
+    for part in parts:
+        starts = [saved.counters for saved in part.candidates if saved.numbered]
+        found = [s for s in found if s.numbered and all(map(s.counters.is_before, starts))]
+        found += part.candidates
+    *earlier, last = (part.folder for part in parts)
+    return Run(parts[0].root, last, found, None, tuple(earlier))
+
+
+def check_is_newest(run: Run) -> None:
+    """A running job has an empty version_1, say, so what is in version_0 is an earlier job's."""
+
+    def split(name: str) -> tuple[str, list[int]]:
+        return re.sub(r"[\d\W_]+", "", name), [int(digits) for digits in re.findall(r"\d+", name)]
+
+    folder = run.folder
+    while folder != run.root:
+        words, numbers = split(folder.name)
+        for other in folder.parent.entries():
+            if other.is_dir and split(other.name)[0] == words and split(other.name)[1] > numbers:
+                raise NoCheckpointsError(
+                    f"{other.location} is newer than {run.folder}, and has saved nothing yet."
+                )
+        folder = folder.parent

@@ -11,6 +11,7 @@ from specstop.analysis.results import FitResult, ScanResult
 from specstop.analysis.run_summary import readable, summarise_run
 from specstop.analysis.scan import scan_replay, scan_result
 from specstop.analysis.source import Source
+from specstop.analysis.spectra import LoggedSpectra
 from specstop.errors import (
     CheckpointError,
     MatrixError,
@@ -99,7 +100,11 @@ class _Follower:
         head = summarise_run(source, history)
         for skipped in head.skipped:
             self.notify(f"{skipped.path} {skipped.reason}; it will be tried again.")
-        idle = 0.0 if self._replay or source.is_log else self._idle_seconds(history)
+        idle = (
+            0.0
+            if self._replay or isinstance(source.spectra, LoggedSpectra)
+            else self._idle_seconds(history)
+        )
         if not idle:
             if not self._replay or self._replay.history is not history:
                 self._replay = scan_replay(history, self._patience)

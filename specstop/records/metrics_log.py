@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from specstop.errors import MetricsError
+from specstop.history.restarts import replaced_rows
 from specstop.records.meanings import by_split, find
 from specstop.records.options import RecordOptions
 from specstop.records.table import Column, Table
@@ -29,7 +30,7 @@ class MetricsLog:
             rows = log.table.columns[log.used["loss"]].rows
             clock = log.epochs if np.isnan(log.steps[rows]).all() else log.steps
             log._check_restarts(rows)
-            gone = _replaced(clock, rows)
+            gone = replaced_rows(clock, rows)
             log.steps[gone] = log.epochs[gone] = np.nan
         return log
 
@@ -59,6 +60,11 @@ class MetricsLog:
             del table.columns[name]
         return cls(table, steps, epochs, {k: name for k, name in used.items() if name}, trouble)
 
+    @property
+    def clock(self) -> Floats:
+        """The step of each row or, in a log without steps, its epoch."""
+        return self.steps if "step" in self.used else self.epochs
+
     def column(self, name: str) -> Column:
         """Its rows that stand, in order. Of several at one step, the last."""
         rows, values = self.table.columns[name]
@@ -67,7 +73,7 @@ class MetricsLog:
         placed = ~np.isnan(clock[rows])
         rows, values = rows[placed], values[placed]
         self._check_restarts(rows)
-        keep = ~_replaced(clock, rows)[rows]
+        keep = ~replaced_rows(clock, rows)[rows]
         if by_step or name != self.used.get("loss"):
             keep &= np.diff(clock[rows], append=np.inf) != 0
         return Column(rows[keep], values[keep])
@@ -83,16 +89,6 @@ class MetricsLog:
                 "name a column that counts all steps with --step-column, pass --step-column none "
                 "to go by epochs, or give --metrics the files of one run.",
             )
-
-
-def _replaced(clock: Floats, rows: np.ndarray) -> np.ndarray:
-    """The rows of the whole table that a later going back in `rows` replaces."""
-    rows = rows[~np.isnan(clock[rows])]
-    back = rows[1:][np.diff(clock[rows]) < 0]
-    limits = np.full(len(clock) + 1, np.inf)
-    limits[back] = clock[back]
-    replaced: np.ndarray = clock >= np.minimum.accumulate(limits[::-1])[::-1][1:]
-    return replaced
 
 
 def _start(log: MetricsLog) -> float:

@@ -39,10 +39,6 @@ class NoCheckpointsError(RunError):
     """There is nothing to read, or nothing yet."""
 
 
-class NotSavedYetError(NoCheckpointsError):
-    """The checkpoints that there are belong to an earlier job."""
-
-
 class SeveralRunsError(RunError):
     runs: "list[Run]"
 
@@ -55,20 +51,8 @@ class Run:
     glob: str | None = None
     earlier: tuple[Location, ...] = ()  # the folders from which it was resumed
 
-    @classmethod
-    def joined(cls, parts: "list[Run]") -> "Run":
-        """Each later part replaces the earlier from its own first checkpoint on."""
-        found: list[SavedCheckpoint] = []
-        for part in parts:
-            all_counters = [
-                candidate.counters for candidate in part.candidates if candidate.numbered
-            ]
-            found = [
-                c for c in found if c.numbered and all(map(c.counters.is_before, all_counters))
-            ]
-            found += part.candidates
-        *earlier, last = (part.folder for part in parts)
-        return cls(parts[0].root, last, found, None, tuple(earlier))
+    def locate(self, path: str) -> Location:
+        return self.root if path == "." else self.root / path
 
     def covers(self, path: str) -> bool:
         """Whether a logged checkpoint is one of these, or would be had it not been deleted."""
@@ -82,8 +66,7 @@ class Run:
         return {candidate.path for candidate in self.candidates}
 
 
-def find_run(location: Location, options: ReadOptions, growing: bool = False) -> Run:
-    """With `growing`, a job is at work there, so a newer folder that is still empty is its own."""
+def find_run(location: Location, options: ReadOptions) -> Run:
     try:
         entry = location.stat()
         search = _Search(location if entry.is_dir else location.parent, options)
@@ -112,15 +95,7 @@ def find_run(location: Location, options: ReadOptions, growing: bool = False) ->
         )
         several.runs = runs
         raise several
-    if growing and (newer := search.newer_than(runs[0].folder)):
-        raise NotSavedYetError(
-            f"{newer} is newer than {runs[0].folder}, and has saved nothing yet."
-        )
     return runs[0]
-
-
-def _numbers_apart(name: str) -> tuple[str, list[int]]:
-    return re.sub(r"[\d\W_]+", "", name), [int(digits) for digits in re.findall(r"\d+", name)]
 
 
 class _Search:
@@ -140,17 +115,6 @@ class _Search:
             found = found if self.options.position_regex else positioned(found)
             return [Run(self.root, self.root, found, self.options.glob)] if found else []
         return self._runs([self.root])
-
-    def newer_than(self, folder: Location) -> Location | None:
-        """A folder such as version_1 beside the version_0 that holds this one."""
-        while self._relative(folder) != ".":
-            own = _numbers_apart(folder.name)
-            for entry in self._subfolders(folder.parent):
-                other = _numbers_apart(entry.name)
-                if other[0] == own[0] and other[1] > own[1]:
-                    return entry.location
-            folder = folder.parent
-        return None
 
     def _list(self, folder: Location) -> list[FileInfo]:
         if folder not in self._listings:

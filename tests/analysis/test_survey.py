@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import specstop
-from specstop.analysis import source, worker
+from specstop.analysis import checkpoint_spectra, worker
 from tests.support.planted import spectrum, with_spectrum
 
 
@@ -29,7 +29,7 @@ def run(tmp_path_factory):
 
 def test_the_ranking_opens_each_checkpoint_once(run, monkeypatch):
     opened, original = [], worker.open_model
-    for module in (source, worker):
+    for module in (checkpoint_spectra, worker):
         monkeypatch.setattr(
             module, "open_model", lambda c, o: opened.append(c.path) or original(c, o)
         )

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import specstop
-from specstop.analysis import source, worker
+from specstop.analysis import checkpoint_spectra, worker
 from specstop.errors import LogError
 from specstop.render.documents import analysis
 from tests.support.planted import paper_run, spectrum, write_checkpoint, write_run
@@ -32,7 +32,7 @@ def opened(monkeypatch):
         paths.append(candidate.path)
         return original(candidate, options)
 
-    for module in (source, worker):
+    for module in (checkpoint_spectra, worker):
         monkeypatch.setattr(module, "open_model", noting)
     return paths
 
