@@ -137,7 +137,7 @@ def test_a_metrics_direction(name, best, tmp_path):
     )
     assert specstop.scan(tmp_path, metric=name).validation.best_position == best
     assert specstop.scan(tmp_path, metric="x", metric_goal="max").validation.best_position == 2
-    with pytest.raises(MetricsError, match="--metric-goal"):
+    with pytest.raises(MetricsError, match="metric_goal="):
         specstop.scan(tmp_path, metric="x")
 
 

@@ -38,7 +38,7 @@ def test_files_as_people_save_them(data, two, tmp_path):
     [
         ("epoch,val_loss\n1,2,5\n", "line 2 has more cells"),
         ("epoch,val_loss\n1,2\n2,oops\n", "line 3: 'oops'"),
-        ("epoch,bleu\n1,2\n", "--metric with one of: bleu"),
+        ("epoch,bleu\n1,2\n", "metric= with one of: bleu"),
         ("a,b\n1,2\n", "epoch or step"),
         ("epoch;val_loss\n1;1,250\n2;1,125\n", "thousands or decimals"),
         ('epoch,note,val_loss\n1,"oh,2\n2,x,1\n', "quote is broken"),
@@ -48,7 +48,7 @@ def test_files_as_people_save_them(data, two, tmp_path):
         ("epoch,step,val_loss\n1,5,3\n1,9,2\n2,5,2\n2,9,1\n", "steps that start again"),
         ("epoch,step,val_loss\n1,-5,3\n2,9,1\n", "negative"),
         ("epoch,step,val_loss\n2,5,3\n1,9,1\n", "gives no epoch"),
-        ("step,val_loss\n50,3\n100,1\n", "--steps-per-epoch"),
+        ("step,val_loss\n50,3\n100,1\n", "steps_per_epoch=N"),
         ("epoch,val_loss\n8,3\n9,1\n", "and no checkpoint"),
     ],
 )

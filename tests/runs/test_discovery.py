@@ -194,7 +194,7 @@ def test_a_lone_model_has_no_position_and_several_have_no_order(tmp_path):
     write(tmp_path, "one.pt", 1)
     assert found(tmp_path)[1] == [(None, 1)]
     write(tmp_path, "other.pt", 2)
-    with pytest.raises(RunError, match="--position-regex"):
+    with pytest.raises(RunError, match="position_regex="):
         specstop.scan(tmp_path)
 
 

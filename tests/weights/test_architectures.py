@@ -133,7 +133,7 @@ def test_the_default_matrix_is_the_v_of_the_forward_pass(name, tmp_path):
 def test_an_interleaved_tensor_without_a_config_needs_the_heads(name, tmp_path):
     model = build(name)
     torch.save(model.state_dict(), tmp_path / "epoch_1.pt")
-    with pytest.raises(MatrixError, match="--heads N"):
+    with pytest.raises(MatrixError, match="heads=N"):
         specstop.fit(tmp_path)
     expected = pytest.approx(squared_singular_values(true_v(model)), abs=2e-3)
     assert specstop.fit(tmp_path, heads=4)[0].eigenvalues == expected

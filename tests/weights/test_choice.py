@@ -62,7 +62,7 @@ def test_timms_tiny_vit_is_known_by_its_biases(tmp_path):
     ],
 )
 def test_a_layout_that_was_not_checked_is_refused_where_several_exist(module, config, tmp_path):
-    with pytest.raises(MatrixError, match="--layout"):
+    with pytest.raises(MatrixError, match="layout="):
         specstop.fit(save(tmp_path, {f"h.0.attn.{module}.weight": W}, n_head=4, **config))
 
 

@@ -152,7 +152,7 @@ def test_the_model_is_taken_and_the_average_on_request(contents, within, tmp_pat
     torch.save(contents, tmp_path / "w.pt")
     assert_reads(tmp_path)
     assert_reads(tmp_path, 2 * W, within=within)
-    with pytest.raises(SpecstopError, match="--within one of its keys"):
+    with pytest.raises(SpecstopError, match="within= one of its keys"):
         specstop.fit(tmp_path, within="absent")
 
 
@@ -181,7 +181,6 @@ def test_one_matrix_costs_its_own_bytes_and_the_index(form, tmp_path, monkeypatc
             return data
 
     monkeypatch.setattr(Location, "open", lambda self: Counting(self.path))
-    monkeypatch.setattr("specstop.weights.formats.tensor.URL", re.compile(""))  # read by ranges
     assert_reads(tmp_path)
     assert W.nbytes <= sum(counts) < W.nbytes + 8192 < path.stat().st_size / 1000
 

@@ -64,7 +64,7 @@ def test_an_adapter_needs_its_base(tmp_path):
     adapted(tmp_path)
     before = specstop.fit(tmp_path / "run")[0].lambda_max
     (tmp_path / "base").rename(tmp_path / "moved")
-    with pytest.raises(MatrixError, match="--base DIR"):
+    with pytest.raises(MatrixError, match="base=MODEL"):
         specstop.fit(tmp_path / "run")
     assert specstop.fit(tmp_path / "run", base=tmp_path / "moved")[0].lambda_max == before
 
@@ -143,7 +143,7 @@ def test_without_its_base_the_loss_still_names_a_checkpoint(tmp_path):
     (tmp_path / "base").rename(tmp_path / "moved")
     run = write_state(tmp_path / "run", losses(drop=0.3))
     shutil.copytree(run / "checkpoint-5", run / "checkpoint-410")
-    with pytest.raises(MatrixError, match="--rule loss"):
+    with pytest.raises(MatrixError, match="rule=.loss."):
         specstop.scan(run)
     verdict = specstop.scan(run, rule="loss").verdict
     assert (verdict.reason_code, verdict.path) == ("memorising", "checkpoint-410")

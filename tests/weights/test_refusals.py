@@ -32,7 +32,7 @@ MODULE = V.removesuffix(".weight")
         ({V: torch.empty(0)}, "ZeRO-3"),
         ({V: W.reshape(4, 4, 16)}, "not 2-D"),
         ({V: W.to(torch.complex64)}, "not as plain floats"),
-        ({"mystery.weight": W}, r"(?s)mystery.weight  16×16.*--matrix KEY"),
+        ({"mystery.weight": W}, r"(?s)mystery.weight  16×16.*matrix=KEY"),
     ],
 )
 @pytest.mark.parametrize("save", [torch.save, save_file])

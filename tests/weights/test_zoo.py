@@ -8,9 +8,9 @@ from specstop.errors import MatrixError
 
 CASES = 51
 NEEDS = {  # the option that each case needs, and what happens without it
-    "noconfig_neox": ({"heads": 4}, "--heads"),
-    "noconfig_falcon_mqa": ({"heads": 4}, "--heads"),
-    "noconfig_deepseek_mla": ({"heads": 4}, "--heads"),
+    "noconfig_neox": ({"heads": 4}, "heads="),
+    "noconfig_falcon_mqa": ({"heads": 4}, "heads="),
+    "noconfig_deepseek_mla": ({"heads": 4}, "heads="),
     "noconfig_bigcode_mha": ({"heads": 4, "layout": "per-head"}, None),
     "ema:ema": ({"within": "ema"}, None),
 }
