@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from specstop.display import Displayed
-from specstop.rules.loss_curve import MemorisingTest
+from specstop.rules.memorising import MemorisingTest
 from specstop.rules.phases import SETTLED
 from specstop.rules.verdict import Measurement, Verdict
 from specstop.settings import Settings

@@ -12,7 +12,7 @@ import numpy as np
 from specstop.history.record import PASSES, TrainingRecord
 from specstop.live.callback import Observer
 from specstop.live.tracker import warn
-from specstop.rules.loss_curve import BINS_A_PASS
+from specstop.rules.loss_curve import BINS_AN_EPOCH
 from specstop.rules.rule import Plan
 from specstop.rules.verdict import Verdict
 
@@ -163,7 +163,7 @@ class SpecstopCallback(Observer, Callback):
         every = gathered * (
             trainer.log_every_n_steps
             if math.isinf(batches)
-            else math.ceil(self._pace / BINS_A_PASS)
+            else math.ceil(self._pace / BINS_AN_EPOCH)
         )
         if (index + 1) % max(every, 1) and index + 1 != batches:
             return

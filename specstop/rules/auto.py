@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from specstop.rules.loss import Loss
-from specstop.rules.rule import Decision, Plan, Rule
+from specstop.rules.rule import LATEST, Decision, Plan, Rule
 from specstop.rules.timeline import Timeline
 from specstop.rules.verdict import Measurement, Status
 from specstop.rules.window import Window
@@ -41,14 +41,13 @@ class Auto(Rule):
         window = self._window.decide()
         if not curve.times:
             return window
-        keep = curve.best_time
         if window.stops:
             if not (objection := self._still_learning()):
                 return window
             plateau = "The spectrum has saturated, which alone would be a stop."
-            return replace(objection, keep=keep, cautions=(plateau, *loss.cautions))
+            return replace(objection, keep=LATEST, cautions=(plateau, *loss.cautions))
         if loss.status is Status.INCONCLUSIVE and window.status is Status.CONTINUE:
-            return replace(window, keep=keep, window=None, cautions=loss.cautions)
+            return replace(window, keep=LATEST, window=None, cautions=loss.cautions)
         return loss
 
     def _still_learning(self) -> Decision | None:

@@ -121,7 +121,7 @@ class Phases:
                 # The paper's runs went on improving while a power law with α near 2.5 stood still.
                 self.obstacle = "tail"
                 self._still.append(now)
-            elif now.time < MATURITY * self._tail_time:
+            elif now.time < MATURITY * self._tail_time or now.index < self.second + STREAK:
                 self.obstacle = "soon"
             elif self.frozen_since is None:
                 self.saturated = "plateau"

@@ -101,8 +101,8 @@ class Replay:
         if self._rows == len(record):
             return
         end = bisect_right(record.times(self.timeline.unit), until + EPSILON, lo=self._rows)
-        rows, self._rows = record.rows[self._rows : end], end
-        for _ in curve.extend(rows):
+        self._rows = end
+        for _ in curve.extend(record.rows[:end]):
             for rule in self._rules.values():
                 rule.on_loss()
             if curve.now < until - EPSILON and self._is_overdue(curve.now):

@@ -122,5 +122,5 @@ def _base_location(options: ReadOptions, adapter: dict[str, Any], folder: Locati
                 return locate((start / named).path)
     raise MatrixError(
         f"is a LoRA adapter, and its base model ({named or 'unnamed'}) is not a local folder.",
-        "pass --base DIR with the model that the adapter was trained on.",
+        "pass --base MODEL with the model that the adapter was trained on.",
     )

@@ -94,7 +94,7 @@ def merge(
         if up is None or (base_key is None and (role or re.search(r"attn$|attention$", name))):
             raise MatrixError(
                 f"adapts {name!r}, but its base weight or its lora_B is missing.",
-                "pass --base DIR with the model that the adapter was trained on.",
+                "pass --base MODEL with the model that the adapter was trained on.",
             )
         if base_key is None:
             lost.add(layer_of(f"{name}.weight"))
@@ -150,7 +150,7 @@ def _sum(
     if up.shape[1] != rank or weight.shape != (shape[::-1] if flipped else shape):
         raise MatrixError(
             f"adapts {module!r} with shape {shape}, but the base has {weight.shape}.",
-            "pass --base DIR with the model that the adapter was trained on.",
+            "pass --base MODEL with the model that the adapter was trained on.",
         )
     patterns = config.get("alpha_pattern") or {}
     alpha = next(
