@@ -50,6 +50,20 @@ class RuleOption(TypedDict, total=False):
     ]
 
 
+class PatienceOption(TypedDict, total=False):
+    """The verdict"""
+
+    patience: Annotated[
+        int, Flag("N", "How long a best value must stand, for validation and a live peak.", int)
+    ]
+
+
+class NoValidationOption(TypedDict, total=False):
+    """Validation"""
+
+    no_validation: Annotated[bool, Flag("", "Decide without the validation metric.")]
+
+
 class TailOptions(TypedDict, total=False):
     """The power-law fit"""
 
@@ -142,21 +156,32 @@ class FitOptions(TailOptions, FileOptions, WorkerOptions, total=False): ...
 class SurveyOptions(RuleOption, IndicatorOption, FitOptions, total=False): ...
 
 
-class BacktestOptions(MetricOptions, ColumnOptions, IndicatorOption, FitOptions, total=False): ...
+class BacktestOptions(
+    PatienceOption, MetricOptions, ColumnOptions, IndicatorOption, FitOptions, total=False
+): ...
 
 
-class ScanOptions(RuleOption, BacktestOptions, total=False): ...
+class ScanOptions(RuleOption, NoValidationOption, BacktestOptions, total=False): ...
 
 
 class MonitorOptions(
-    RuleOption, PaceOption, IndicatorOption, TailOptions, LayoutOptions, SolveOptions, total=False
+    RuleOption,
+    PatienceOption,
+    NoValidationOption,
+    MetricOptions,
+    PaceOption,
+    IndicatorOption,
+    TailOptions,
+    LayoutOptions,
+    SolveOptions,
+    total=False,
 ): ...
 
 
 # Each option belongs to the first of these that has it, whose docstring is its heading in --help.
 GROUPS = (
-    *(RuleOption, MetricOptions, PaceOption, ColumnOptions, IndicatorOption, TailOptions),
-    *(LayoutOptions, FileOptions, SolveOptions, WorkerOptions),
+    *(RuleOption, PatienceOption, NoValidationOption, MetricOptions, PaceOption, ColumnOptions),
+    *(IndicatorOption, TailOptions, LayoutOptions, FileOptions, SolveOptions, WorkerOptions),
 )
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 from specstop.errors import OptionError
 
-RULES = ("auto", "loss", "window", "peak")
+RULES = ("auto", "loss", "window", "peak", "validation")
 LAYOUTS = ("stacked", "per-head")
 GOALS = ("min", "max")
 PAPER_X_MIN = 0.1
@@ -39,6 +39,7 @@ class Settings:
     C: float = 2.0
     p_threshold: float = 0.1
     min_tail: int = 10
+    patience: int = PATIENCE
 
     def __post_init__(self) -> None:
         if self.rule not in RULES:
@@ -48,6 +49,7 @@ class Settings:
         check_number("--C", self.C)
         check_number("--p-threshold", self.p_threshold, below=1)
         check_count("--min-tail", self.min_tail, least=2)
+        check_count("--patience", self.patience)
 
     @property
     def fixed_x_min(self) -> float | None:

@@ -7,11 +7,11 @@ from typing import Unpack
 
 import numpy as np
 
+from specstop.analysis.logged_metric import LoggedMetric, load_metric
 from specstop.analysis.options import Options
 from specstop.analysis.request import Request
 from specstop.analysis.run_summary import readable, summarise_run
 from specstop.analysis.source import Source
-from specstop.analysis.validation import Metrics, load_metrics
 from specstop.display import Displayed
 from specstop.errors import MetricsError, OptionError
 from specstop.history.history import History
@@ -20,7 +20,7 @@ from specstop.keywords import BacktestOptions, PathLike, public
 from specstop.rules.backtest import Summary, Trial, summarise, trials
 from specstop.rules.baselines import FinishedRun
 from specstop.rules.phases import MIN_CHECKPOINTS
-from specstop.settings import PATIENCE, Settings, check_count
+from specstop.settings import Settings
 from specstop.weights.selection import MatrixInfo
 
 OVERFITS = 0.1
@@ -59,20 +59,19 @@ class BacktestResult(Displayed):
 def backtest(
     runs: PathLike | Iterable[PathLike],
     matrix: str | None = None,
-    *,
-    patience: int = PATIENCE,
     **options: Unpack[BacktestOptions],
 ) -> BacktestResult:
     """Regret and saving of each rule and baseline, in hindsight and live, on runs or logs."""
     checked, request = Options.of(options), Request.of_one(matrix, "backtest").with_record()
-    check_count("--patience", patience)
+    patience = checked.settings.patience
     results, warnings = [], []
     for path in several(runs, checked):
         source = Source(path, request, checked).refresh()
         (history,), _ = readable(source)
         head = summarise_run(source, history)
+        history.on_disk = history.metric = None  # the rules are tried blind, on the whole run
         notes = [*head.warnings, *(f"Skipped {s.path}: {s.reason}." for s in head.skipped)]
-        metrics = load_metrics(source, history, notes)
+        metrics = load_metric(source.trainer_logs, source.location, history, notes)
         course = _finished_run(history, metrics, notes)
         known = course.regrets[~np.isnan(course.regrets)]
         results.append(
@@ -80,13 +79,13 @@ def backtest(
                 str(source.location),
                 head.matrix,
                 history.unit,
-                metrics.name,
+                metrics.metric.name,
                 metrics.best,
                 metrics.best_position,
                 bool(known.size and known[-1] > OVERFITS),
                 tuple(trials(history, course, patience)),
                 metrics.alignment.source,
-                "max" if metrics.higher else "min",
+                metrics.goal,
             )
         )
         warnings += [f"{source.location}: {note}" for note in dict.fromkeys(notes)]
@@ -108,26 +107,26 @@ def several(runs: PathLike | Iterable[PathLike], options: Options) -> list[PathL
     return paths
 
 
-def _finished_run(history: History, metrics: Metrics, notes: list[str]) -> FinishedRun:
+def _finished_run(history: History, metrics: LoggedMetric, notes: list[str]) -> FinishedRun:
     """A job can end at a checkpoint or, in a run without weights, at an evaluation."""
     if metrics.best <= 0:
         raise MetricsError(
-            f"{metrics.alignment.source} has a best {metrics.name} of {metrics.best:g}, and regret "
+            f"{metrics.alignment.source} has a best {metrics.metric.name} of {metrics.best:g}, and regret "
             "is a ratio.",
             "pick a positive metric with --metric.",
         )
-    series, record = metrics.series, history.record
+    series, record = metrics.alignment.series(metrics.metric.name), history.record
     places = [*(checkpoint.at for checkpoint in history.checkpoints), *history.not_finite]
     times = np.array([place.time for place in places]) if places else series.times
     positions = [place.position for place in places] or [round(time) for time in times.tolist()]
-    values, measured = metrics.at(times)
+    values, measured = metrics.metric.at(times)
     if between := int((~measured & ~np.isnan(values)).sum()):
         notes.append(
-            f"{between} checkpoints lie between values of {metrics.name}, which is interpolated."
+            f"{between} checkpoints lie between values of {metrics.metric.name}, which is interpolated."
         )
     if missing := int(np.isnan(values).sum()):
         notes.append(
-            f"{missing} checkpoints have no regret: {metrics.name} is NaN there, or its rows "
+            f"{missing} checkpoints have no regret: {metrics.metric.name} is NaN there, or its rows "
             "do not cover them. In the mean they count as 25%."
         )
     if len(times) < (MIN_CHECKPOINTS if places and not len(record) else FEW):

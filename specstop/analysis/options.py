@@ -41,6 +41,12 @@ class Options:
     work: WorkOptions
     record: RecordOptions
 
+    def __post_init__(self) -> None:
+        if self.record.no_validation and self.settings.rule == "validation":
+            raise OptionError(
+                "--rule validation and --no-validation exclude each other.", "choose one."
+            )
+
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Options":
         if unknown := set(given) - ScanOptions.__optional_keys__:

@@ -114,7 +114,7 @@ class Skipped:
 
 @dataclass(frozen=True)
 class Validation:
-    """A metric at the recommended checkpoint beside the run's best. It never enters the verdict."""
+    """A metric at the recommended checkpoint beside the run's best."""
 
     source: str
     metric: str
@@ -163,6 +163,9 @@ class FitResult(Displayed):
 
     def __len__(self) -> int:
         return len(self.checkpoints)
+
+    def __bool__(self) -> bool:
+        return True  # a result without checkpoints is a result all the same
 
     def __iter__(self) -> Iterator[Checkpoint]:
         return iter(self.checkpoints)

@@ -54,7 +54,13 @@ def summarise_run(source: Source, history: History, notes: tuple[str, ...] = ())
     if not history.checkpoints:
         run = str(source.location)
         return FitResult(
-            run, NO_MATRIX, history.unit, history.settings, (), (), tuple(source.notes)
+            run,
+            NO_MATRIX,
+            history.unit,
+            history.settings,
+            (),
+            (),
+            tuple(dict.fromkeys(source.notes)),
         )
     first = history.checkpoints[0].snapshot
     assert first.matrix
@@ -77,7 +83,7 @@ def summarise_run(source: Source, history: History, notes: tuple[str, ...] = ())
         history.settings,
         (),
         tuple(Skipped(s.path, s.error.message.rstrip(".")) for s in history.failed if s.error),
-        (*warnings, *source.notes, *notes),
+        tuple(dict.fromkeys([*warnings, *notes])),
     )
 
 

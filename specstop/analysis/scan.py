@@ -14,15 +14,12 @@ from specstop.analysis.validation import with_validation
 from specstop.display import Results
 from specstop.history.history import History
 from specstop.history.record import PASSES
-from specstop.history.snapshot import FittedCheckpoint
 from specstop.keywords import PathLike, ScanOptions, public
 from specstop.rules import peak
 from specstop.rules.loss import Loss
 from specstop.rules.loss_curve import EPSILON
 from specstop.rules.replay import Replay
-from specstop.rules.verdict import Verdict
 from specstop.rules.window import Window
-from specstop.runs.discovery import Run
 
 EVIDENCE = ("window", "loss")  # the rules whose own verdicts stand beside every verdict
 
@@ -54,27 +51,8 @@ def scan(
         result = scan_result(
             summarise_run(source, history, left_out(failed)), scan_replay(history).catch_up()
         )
-        result = (
-            _named(result, source.spectra.run)
-            if source.record_only and source.spectra.run
-            else result
-        )
-        results.append(with_validation(result.whole(), source, history))
+        results.append(with_validation(result.whole(), source))
     return results if source.request.patterns else results[0]
-
-
-def _named(result: ScanResult, run: Run) -> ScanResult:
-    """A checkpoint that could not be read can still be kept."""
-    saves = {
-        c.counters.step: c.path
-        for c in run.candidates
-        if c.numbered and c.counters.step is not None
-    }
-    if not saves or result.unit != "step" or (wanted := result.verdict.position) is None:
-        return result
-    before = [step for step in saves if step <= wanted and result.verdict.reason_code == "diverged"]
-    step = min(before or saves, key=lambda step: abs(step - wanted))
-    return replace(result, verdict=replace(result.verdict, position=step, path=saves[step]))
 
 
 def scan_replay(history: History, patience: int | None = None) -> Replay:
@@ -118,7 +96,7 @@ def scan_result(head: FitResult, replay: Replay) -> ScanResult:
         replace(head.settings, x_min=_x_min(replay)),
         scan_rows(replay),
         head.skipped,
-        head.warnings + _deletion(replay, verdict),
+        head.warnings,
         _phases(replay),
         _papers_peak(replay),
         verdict.window,
@@ -161,29 +139,4 @@ def _training(replay: Replay) -> Training | None:
         tuple(replay.get(Loss).tests),
         (curve.times[:], curve.losses[:]),
         replay.timeline.offset,
-    )
-
-
-def best_left(verdict: Verdict, left: list[FittedCheckpoint]) -> FittedCheckpoint:
-    """In place of a checkpoint that is gone: the nearest in time, and the later of two."""
-    return min(reversed(left), key=lambda p: abs((p.position or 0) - (verdict.position or 0)))
-
-
-def _deletion(replay: Replay, verdict: Verdict) -> tuple[str, ...]:
-    history = replay.history
-    if not verdict.should_stop or not history.deleted:
-        return ()
-    left = [
-        checkpoint
-        for checkpoint in history.checkpoints
-        if checkpoint.snapshot not in history.deleted
-    ]
-    if any(checkpoint.position == verdict.position for checkpoint in left):
-        return ()
-    gone = f"The recommended checkpoint, {verdict.path}, has been deleted or written over."
-    if not left:
-        return (gone,)
-    best = best_left(verdict, left)
-    return (
-        f"{gone} The best one left is {best.snapshot.path} ({replay.timeline.label(best.time)}).",
     )

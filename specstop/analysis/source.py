@@ -1,15 +1,18 @@
 """A run as the commands see it: its spectra, joined with the trainer's log."""
 
 from specstop.analysis.checkpoint_spectra import CheckpointSpectra
+from specstop.analysis.logged_metric import LoggedMetric, load_metric
+from specstop.analysis.on_disk import saves_on_disk
 from specstop.analysis.options import Options
 from specstop.analysis.request import Request
 from specstop.analysis.spectra import LoggedSpectra, NoSpectra, Spectra
-from specstop.analysis.trainer_logs import TrainerLogs, without_weights
-from specstop.errors import CheckpointError, MatrixError, SpecstopError
+from specstop.analysis.trainer_logs import TrainerLogs, left_out, without_weights
+from specstop.errors import CheckpointError, MatrixError, MetricsError, SpecstopError
 from specstop.history.history import History
 from specstop.history.spectrum_log import is_log
 from specstop.keywords import PathLike
 from specstop.records.files import is_trainers_log
+from specstop.records.meanings import NoSuchColumnError
 from specstop.rules import rule_class
 from specstop.runs.discovery import NoCheckpointsError
 from specstop.runs.storage import Location, locate
@@ -23,6 +26,7 @@ class Source:
         self.spectra = _kind(self.location, request)(self.location, request, options)
         self.trainer_logs = TrainerLogs(options.record)
         self.notes: list[str] = []
+        self.metric: LoggedMetric | None = None
         self.record_only: History | None = None  # the run, while no weights can be read
 
     def refresh(self, growing: bool = False) -> "Source":
@@ -36,7 +40,19 @@ class Source:
             self.record_only = None
             if self.request.record and self.spectra.histories:
                 self._add_record(growing)
+        if self.request.record and self.histories:
+            self._add_metric(growing)
+            for history in self.histories:
+                history.on_disk = saves_on_disk(run, history) if (run := self.spectra.run) else None
         return self
+
+    @property
+    def histories(self) -> list[History]:
+        return [self.record_only] if self.record_only else [*self.spectra.histories.values()]
+
+    @property
+    def longest(self) -> History:
+        return max(self.histories, key=lambda history: len(history.checkpoints))
 
     def _do_without_weights(self, error: SpecstopError, growing: bool) -> None:
         """Go by the training record alone where that is what was asked for, or raise the error."""
@@ -56,25 +72,43 @@ class Source:
         raise error
 
     def _add_record(self, growing: bool) -> None:
-        histories = self.spectra.histories.values()
-        longest = max(histories, key=lambda history: len(history.checkpoints))
+        longest = self.longest
         self.trainer_logs.set_files(self.spectra.trainer_files(longest, growing), growing)
         found, _, self.notes = self.trainer_logs.record(longest)
         record = self.spectra.training_record(found)
-        for history in histories:
+        for history in self.histories:
             history.set_record(record)
+
+    def _add_metric(self, growing: bool) -> None:
+        """Trouble with a file or a metric that nobody asked for is only a note."""
+        options, history, self.metric = self.options.record, self.longest, None
+        rule = rule_class(self.options.settings.rule)
+        asked = options.metric or rule.name == "validation"
+        lone = history.checkpoints and history.checkpoints[0].position is None
+        try:
+            if not lone or asked or options.files:
+                self.metric = load_metric(self.trainer_logs, self.location, history, self.notes)
+        except MetricsError as error:
+            absent = isinstance(error, NoSuchColumnError)  # as in most runs
+            if not growing and (asked or (options.files and not absent)):
+                raise
+            self.notes += [left_out("Metrics", error)] if asked or not absent else []
+        shown = self.metric and rule.reads_validation and not options.no_validation
+        for each in self.histories:
+            each.set_metric(self.metric.metric if self.metric and shown else None)
 
     def _from_record(self, growing: bool) -> bool:
         self.trainer_logs.set_files(without_weights(self.location), growing)
         history = self.record_only or History(self.options.settings)
         record, history.unit, self.notes = self.trainer_logs.record(history)
-        if not len(record) and record.source and not growing:
+        usable = len(record) or (record.source and self.options.settings.rule == "validation")
+        if not usable and record.source and not growing:
             raise NoCheckpointsError(
                 f"{self.location} holds no checkpoints, and {record.source} has no training loss.",
                 "give the folder of the checkpoints, or name the column with --loss-column.",
             )
         history.set_record(record)
-        self.record_only = history if len(record) else None
+        self.record_only = history if usable else None
         return self.record_only is not None
 
     def where(self, path: str) -> Location:

@@ -13,7 +13,6 @@ from specstop.cli import flags, printing
 )
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True)
 @flags.matrix()
-@flags.patience
 @flags.formats
 @flags.plot
 @flags.shared(keywords.BacktestOptions)

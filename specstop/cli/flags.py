@@ -8,7 +8,6 @@ import click
 
 from specstop.errors import OptionError
 from specstop.keywords import GROUPS, Keyword, keywords
-from specstop.settings import PATIENCE
 
 F = TypeVar("F", bound=Callable[..., Any])
 OWN, OUTPUT = "Options", "Output"
@@ -89,9 +88,6 @@ def matrix(patterns: bool = False) -> Callable[[F], F]:
     )
 
 
-patience = option(
-    "--patience", "N", f"Checkpoints that a best one must stand. [default: {PATIENCE}]", type=int
-)
 formats = _together(
     option("--json", "", "Print JSON.", name="as_json", heading=OUTPUT),
     option("--csv", "", "Print CSV.", name="as_csv", heading=OUTPUT),

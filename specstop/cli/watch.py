@@ -24,7 +24,6 @@ NO_STOP = 1
 @flags.matrix()
 @flags.option("--interval", "SECONDS", "Between two looks at RUN. [default: 10]", type=float)
 @flags.option("--timeout", "SECONDS", "Give up after this long, with status 1.", type=float)
-@flags.patience
 @flags.formats
 @flags.shared(keywords.ScanOptions)
 def watch(run: str, **options: Any) -> None:

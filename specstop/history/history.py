@@ -3,17 +3,27 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from itertools import takewhile
+from typing import NamedTuple
 
 from specstop.errors import MatrixError
 from specstop.history import restarts
 from specstop.history.order import Ordered, in_order
 from specstop.history.record import TrainingRecord
 from specstop.history.snapshot import FAILURE, FittedCheckpoint, Snapshot, SnapshotKey
+from specstop.history.validation import Metric
 from specstop.runs.positions import Position, arrange
 from specstop.settings import Settings
 from specstop.spectral.tail import fit_tail
 
 Journal = Callable[[list[Snapshot]], None]
+
+
+class Save(NamedTuple):
+    """A checkpoint that could be kept. `location` opens from any directory."""
+
+    time: float
+    path: str | None = None
+    location: str | None = None
 
 
 class History:
@@ -32,6 +42,8 @@ class History:
         self.doubtful: list[Snapshot] = []  # perhaps an earlier job's
         self.deleted: set[Snapshot] = set()  # their files are gone or were written over
         self.record = TrainingRecord()
+        self.metric: Metric | None = None  # given only to the rules that may read it
+        self.on_disk: list[Save] | None = None  # in order; None where that is not known
         self.revision = 0  # goes up whenever the past changes
         self._snapshots: dict[SnapshotKey, Snapshot] = {}
         self._fresh: list[tuple[Snapshot, bool]] = []  # and whether its arrival means a restart
@@ -93,6 +105,20 @@ class History:
         )
         self.revision += bool(shared < len(self.record) or late)
         self.record = record
+
+    def set_metric(self, metric: Metric | None) -> None:
+        """The validation metric as it now stands. Values that come late change the past."""
+        old, seen = self.metric, self.checkpoints[-1].time if self.checkpoints else 0
+        before, after = (
+            m and m.until(max([seen, *(old.times[-1:] if old else ())])) for m in (old, metric)
+        )
+        same = (
+            before.agrees_with(after)
+            if before and after
+            else not (before or (after and len(after.times)))
+        )
+        self.revision += not same
+        self.metric = metric
 
     def known(self, shuffled: bool = False) -> set[tuple[str, str]]:
         """The files that need no reading. A failure may pass, so it is tried again."""

@@ -15,7 +15,7 @@ from specstop.live.tracker import warn
 from specstop.rules import rule_class
 from specstop.rules.rule import Plan
 from specstop.rules.verdict import Verdict
-from specstop.settings import PATIENCE, check_count
+from specstop.settings import check_count
 
 News = dict[str, Any]  # plain values, which any framework can send to its other processes
 
@@ -30,16 +30,14 @@ class Observer:
         *,
         stop: bool = True,
         every_n_steps: int | None = None,
-        patience: int = PATIENCE,
         **options: Unpack[MonitorOptions],
     ) -> None:
         """`stop=False` only observes. The other options are those of `Monitor`."""
         if every_n_steps is not None:
             check_count("every_n_steps", every_n_steps)
-        check_count("patience", patience)
         self._rule = rule_class(Options.of(options).settings.rule)
         self._matrix, self._stop, self._every_n_steps = matrix, stop, every_n_steps
-        self._options: dict[str, Any] = {"patience": patience, **options}
+        self._options: dict[str, Any] = dict(options)
         self._saved: dict[str, Any] | None = None
         self._copies = KeptCopies()
         self._rotates = self._failed = False

@@ -68,7 +68,12 @@ class SpecstopCallback(Observer, Callback):
         epochs = min(epochs, steps / self._pace) if math.isfinite(self._pace) else epochs
         steps, every = min(steps, epochs * self._pace), self._every_n_steps
         plan = Plan(
-            steps / every if every else epochs, epochs, steps, "every_n_steps", "the batch size"
+            steps / every if every else epochs,
+            epochs,
+            steps,
+            math.inf,
+            "every_n_steps",
+            "the batch size",
         )
         savers = [c for c in trainer.checkpoint_callbacks if hasattr(c, "best_k_models")]
         self._rotates = trainer.is_global_zero and not any(c.save_top_k == -1 for c in savers)

@@ -11,7 +11,7 @@ from specstop.keywords import MonitorOptions, public
 from specstop.live.losses import Losses
 from specstop.live.tracker import Tracker
 from specstop.rules.verdict import Verdict
-from specstop.settings import PATIENCE, check_count
+from specstop.settings import check_count
 from specstop.weights.selection import MatrixInfo
 
 
@@ -28,14 +28,12 @@ class Monitor:
         matrix: str | None = None,
         *,
         unit: str = "epoch",
-        patience: int = PATIENCE,
         **options: Unpack[MonitorOptions],
     ) -> None:
         checked = Options.of(options)
-        check_count("patience", patience)
         if unit not in ("epoch", "step"):
             raise OptionError(f"unit is {unit!r}.", "choose epoch or step.")
-        self.tracker = Tracker(model, matrix, unit, patience, checked)
+        self.tracker = Tracker(model, matrix, unit, checked.settings.patience, checked)
         self._losses = Losses(unit, checked.record.steps_per_epoch)
         for note in self.tracker.notes:
             warnings.warn(note, stacklevel=2)

@@ -80,6 +80,7 @@ class SpecstopCallback(Observer, TrainerCallback):
             state.max_steps // self._steps if self._steps else epochs,
             epochs,
             (epochs if args.logging_strategy == "epoch" else 0) if logs is None else logs,
+            math.inf,
             "save_steps or every_n_steps",
             "logging_steps",
         )

@@ -12,6 +12,7 @@ from specstop.analysis.run_summary import readable, summarise_run
 from specstop.analysis.scan import scan_replay, scan_result
 from specstop.analysis.source import Source
 from specstop.analysis.spectra import LoggedSpectra
+from specstop.analysis.validation import with_validation
 from specstop.errors import (
     CheckpointError,
     MatrixError,
@@ -27,7 +28,7 @@ from specstop.keywords import PathLike, ScanOptions, public
 from specstop.records.files import STATE
 from specstop.rules.replay import Replay
 from specstop.runs.discovery import NoCheckpointsError
-from specstop.settings import PATIENCE, check_count, check_number
+from specstop.settings import check_number
 
 SECOND_LOOK_SECONDS = 2.0
 
@@ -39,7 +40,6 @@ def watch(
     *,
     interval: float = 10.0,
     timeout: float | None = None,
-    patience: int = PATIENCE,
     on_checkpoint: Callable[[ScanResult], object] | None = None,
     on_notice: Callable[[str], object] | None = None,
     **options: Unpack[ScanOptions],
@@ -50,21 +50,20 @@ def watch(
     Raises WatchTimeoutError after `timeout` seconds, or RunFinishedError if the job ends first.
     """
     check_number("--interval", interval, below=1e7)
-    check_count("--patience", patience)
     if timeout not in (None, 0):
         check_number("--timeout", timeout)
     if not str(run).strip():  # most likely a shell variable that was never set
         raise OptionError("the path of the run is empty.", "give its folder, or . for this one.")
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     source = Source(run, Request.of_one(matrix, "watch").with_record(), Options.of(options))
-    follower, trouble = _Follower(source, patience, on_notice), None
+    follower, trouble = _Follower(source, on_notice), None
     while True:
         try:
             for result in follower.poll():
                 if on_checkpoint:
                     on_checkpoint(result)
                 if result.verdict.should_stop:
-                    return result.whole()
+                    return with_validation(result.whole(), source)
             trouble = None
         except (NoCheckpointsError, CheckpointError) as error:
             follower.notify(f"Waiting: {error.message}")
@@ -81,10 +80,8 @@ def watch(
 class _Follower:
     """Reports each moment of a source's History once, as `backtest` replays them."""
 
-    def __init__(
-        self, source: Source, patience: int, notify: Callable[[str], object] | None
-    ) -> None:
-        self._source, self._patience, self._notify = source, patience, notify
+    def __init__(self, source: Source, notify: Callable[[str], object] | None) -> None:
+        self._source, self._notify = source, notify
         self._replay: Replay | None = None
         self._said: set[str] = set()
         self._reported: set[tuple[int | None, bytes]] = set()
@@ -107,7 +104,7 @@ class _Follower:
         )
         if not idle:
             if not self._replay or self._replay.history is not history:
-                self._replay = scan_replay(history, self._patience)
+                self._replay = scan_replay(history, history.settings.patience)
             yield from self._news(head, self._replay)
         if history.record.finished:
             raise RunFinishedError(
@@ -129,7 +126,9 @@ class _Follower:
     def _news(self, head: FitResult, replay: Replay) -> Iterator[ScanResult]:
         history = replay.history
         # The Trainer writes its state only with a save, so there the weights are merely elsewhere.
-        unsaved = not history.checkpoints and not history.record.source.endswith(STATE)
+        unsaved = not (
+            history.checkpoints or history.on_disk
+        ) and not history.record.source.endswith(STATE)
         for _ in replay.advance():
             result = scan_result(head, replay)
             for warning in result.warnings:

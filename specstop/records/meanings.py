@@ -17,6 +17,7 @@ MEANINGS = {
 }
 OURS = {"loss": "specstop_train_loss", "lr": "specstop_learning_rate"}  # the Lightning callback's
 VALIDATION_LOSSES = (rf"{_VALID}_?loss(_epoch)?|loss_{_VALID}", rf"{_VALID}_\w+_loss")
+VALIDATION_ACCURACY = rf"{_VALID}_?acc(uracy)?(_epoch)?|acc(uracy)?_{_VALID}"
 LOWER = r"loss|err(or)?s?|[wct]er|ppl|perplexity|r?mse|mae|nll|bp[cb]|fid|cost"
 HIGHER = (
     r"acc\d*|accuracy|(sacre)?bleu|rouge\w*|f1|auc|auroc|auprc|chrf|top\d|score|precision|recall"
@@ -53,7 +54,7 @@ def find(table: Table, meaning: str, given: str | None) -> str | None:
 
 def find_metric(table: Table, given: str | None) -> str | None:
     word = re.escape(plain_name(given or ""))
-    patterns = (word, f"val_{word}") if given else VALIDATION_LOSSES
+    patterns = (word, f"val_{word}") if given else (*VALIDATION_LOSSES, VALIDATION_ACCURACY)
     return _only(table, next(filter(None, (_matching(table, p) for p in patterns)), []), "--metric")
 
 

@@ -20,6 +20,7 @@ class RecordOptions:
     step_column: str | None = None
     epoch_column: str | None = None
     steps_per_epoch: float | None = None
+    no_validation: bool = False
 
     def __post_init__(self) -> None:
         if self.metric_goal not in (None, *GOALS):

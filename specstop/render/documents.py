@@ -69,7 +69,7 @@ def checkpoint(row: Checkpoint) -> Document:
 
 
 def verdict(found: Verdict) -> Document:
-    return (_fields(found, "window", "cautions", "advice") or {}) | {
+    return (_fields(found, "window", "cautions", "checkpoint", "advice") or {}) | {
         "figure": _fields(found.figure)
     }
 

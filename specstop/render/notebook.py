@@ -86,9 +86,8 @@ def to_html(result: object) -> str:
 def _summary(result: Any) -> tuple[str, tuple[Sequence[str], Sequence[Sequence[object]]]]:
     match result:
         case ScanResult():
-            return f"{wording.headline(result)}. {result.verdict.reason}", tables.phase_table(
-                result
-            )
+            caption = " ".join([wording.headline(result), *wording.explanation(result)])
+            return caption, tables.phase_table(result)
         case BacktestResult():
             return "Each rule and baseline, live", tables.summary_table(
                 [s for s in result.summary if s.mode == "live"]

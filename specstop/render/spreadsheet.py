@@ -129,6 +129,9 @@ def compare(result: CompareResult) -> Iterable[Row]:
         yield own | {
             "peak": run.peak and run.peak.position,
             "regret": run.validation and run.validation.regret,
+            "path": run.verdict.path,
+            "kept_by": run.verdict.kept_by,
+            "finished": run.finished,
         }
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from specstop.analysis.results import FitResult, ScanResult
 from specstop.render.text import number, percent, signed, span
-from specstop.render.wording import INDICATOR, PHASE_MEANINGS, shape, yes_no
+from specstop.render.wording import INDICATOR, PHASE_MEANINGS, shape, status_word, yes_no
 from specstop.rules.backtest import Summary
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def comparison_table(runs: Sequence[ScanResult]) -> tuple[list[str], list[list[o
                 name,
                 result.unit,
                 *map(spans.get, PHASE_MEANINGS),
-                result.verdict.status,
+                status_word(result),
                 *choices,
                 regret,
             ]

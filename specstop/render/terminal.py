@@ -46,16 +46,18 @@ def _heading(result: FitResult) -> list[str]:
 
 
 def scan(result: ScanResult, every_row: bool = False) -> list[str]:
-    lines = _heading(result)
-    if len(result) > 1:
-        lines += ["", *charts(result)]
-    if every_row and len(result):
-        lines += ["", *table(*tables.checkpoint_table(result), left=0)]
-    lines += ["", *table(*tables.phase_table(result))] if len(result) else []
-    lines.append("")
-    for sentence in (*wording.papers_findings(result), *wording.evidence(result)):
+    """The answer, then the evidence. A spectrum that took no part gets a few lines."""
+    lines = [*verdict(result), "", *_heading(result)]
+    full = len(result) > 0 and (every_row or wording.spectrum_took_part(result))
+    if full:
+        lines += ["", *charts(result)] if len(result) > 1 else []
+        lines += ["", *table(*tables.checkpoint_table(result), left=0)] if every_row else []
+        lines += ["", *table(*tables.phase_table(result)), ""]
+    elif len(result):
+        lines += wrap(wording.phases_in_brief(result))
+    for sentence in (*wording.papers_findings(result, full), *wording.evidence(result)):
         lines += wrap(sentence, rest="  ")
-    return [*lines, "", *verdict(result)]
+    return lines
 
 
 def compare(result: CompareResult) -> list[str]:
@@ -66,7 +68,9 @@ def compare(result: CompareResult) -> list[str]:
         "I to III are the phases, and peak is the paper's. Regret is the validation metric at the "
         "checkpoint to keep, against the run's best."
     )
-    return [*table(header, rows), "", *wrap(note)]
+    paths = [path for run in result.runs if (path := wording.recommended_path(run))]
+    keep = ["", "Keep:", *(f"  {safe(path)}" for path in paths)] if paths else []
+    return [*table(header, rows), *keep, "", *wrap(note)]
 
 
 def layers(results: Sequence[FitResult]) -> list[str]:
@@ -85,19 +89,11 @@ def layers(results: Sequence[FitResult]) -> list[str]:
 
 
 def verdict(result: ScanResult) -> list[str]:
-    headline = wording.headline(result)
-    lines = [click.style(headline, fg=COLOURS[result.verdict.status], bold=True)]
-    if path := wording.recommended_path(result):
-        if len(headline) + len(safe(path)) + 2 <= WIDTH:
-            lines[0] += f": {safe(path)}"
-        else:
-            fits = len(safe(path)) + 2 <= WIDTH
-            lines += wrap(path if fits else result.verdict.path or "", "  ")
-    for sentence in (result.verdict.reason, *wording.about_choice(result)):
-        lines += wrap(sentence, "  ")
-    for caution in result.cautions:
-        lines += wrap(caution, "  Caution: ", "  ")
-    return lines + wrap(wording.next_step(result), "  Next: ", "  ")
+    colour = COLOURS[result.verdict.status]
+    head = wrap(wording.headline(result), rest="  ", split_words=False)
+    return [click.style(line, fg=colour, bold=True) for line in head] + [
+        line for text in wording.explanation(result) for line in wrap(text, "  ", split_words=False)
+    ]
 
 
 def scans(results: Sequence[ScanResult]) -> list[str]:
@@ -105,7 +101,7 @@ def scans(results: Sequence[ScanResult]) -> list[str]:
     rows = [
         (
             shorten(r.matrix.name, 38),
-            r.verdict.status,
+            wording.status_word(r),
             wording.shape(r.matrix),
             r.verdict.position,
             r.peak and r.peak.position,

@@ -18,10 +18,9 @@ if TYPE_CHECKING:
 INDICATOR = "indicator"
 EVIDENCE = {"window": "Spectrum", "loss": "Training loss"}
 LIMITS_OF_TRUST = (
-    "If you have validation data, use it: early stopping by validation loss does better.",
-    "Memorising shows only after two passes, in a loss that is logged several times a pass. "
+    "Where the run has a validation metric, the default rule keeps that metric's best checkpoint.",
+    "Memorising shows only after two epochs, in a loss that is logged several times an epoch. "
     "A model can overfit without that sign, and can go on improving with it.",
-    "The data must be shuffled for each pass: a fixed order can look like memorising.",
     "A stop from the spectrum alone marks a plateau, not overfitting.",
     "We tested small models and small public projects. Run `backtest` on your own runs before "
     "you let it stop a job.",
@@ -31,7 +30,7 @@ PHASE_MEANINGS = {"I": "exploration", "II": "stable heavy tail", "III": "saturat
 
 def describe_run(result: FitResult) -> str:
     if not len(result):
-        return "a training record alone"
+        return "judged by the trainer's log alone"
     text = plural(len(result), "checkpoint")
     first, last = result[0].position, result[-1].position
     if first is not None:
@@ -50,16 +49,40 @@ def shape(matrix: MatrixInfo) -> str:
     return "×".join(map(str, matrix.shape))
 
 
-def headline(result: ScanResult) -> str:
-    verdict = result.verdict
-    if verdict.should_stop:
-        return f"STOP at {result.unit} {verdict.position}"
-    if result.finished:
-        keep = "" if verdict.position is None else f"; keep {result.unit} {verdict.position}"
-        return f"FINISHED{keep}" if verdict.status is Status.CONTINUE else "FINISHED; INCONCLUSIVE"
-    if verdict.status is Status.CONTINUE and verdict.position is not None:
-        return f"CONTINUE; the best so far is {result.unit} {verdict.position}"
-    return verdict.status.upper()
+def status_word(result: ScanResult) -> str:
+    finished = result.finished and not result.verdict.should_stop
+    return "finished" if finished else str(result.verdict.status)
+
+
+def headline(result: ScanResult, with_path: bool = True) -> str:
+    """The verdict and the one checkpoint to keep."""
+    verdict, word = result.verdict, status_word(result).upper()
+    if verdict.position is None:
+        return f"{word}; INCONCLUSIVE." if word == "FINISHED" else f"{word}."
+    keep = f"{result.unit} {verdict.position}"
+    if with_path and (path := recommended_path(result)):
+        last = result[-1].position if len(result) else None
+        of = f" of {last}" if last is not None and last > verdict.position else ""
+        keep = f"{path} ({keep}{of})"
+    return f"{word}. {'Keep' if word in ('STOP', 'FINISHED') else 'The best so far is'} {keep}."
+
+
+def explanation(result: ScanResult) -> list[str]:
+    """What follows the headline, wherever it is shown: the reason, cautions, and what to do."""
+    cautions = [f"Caution: {caution}" for caution in result.cautions]
+    return [result.verdict.reason, *_about_choice(result), *cautions, *_next_step(result)]
+
+
+def spectrum_took_part(result: ScanResult) -> bool:
+    own = result.evidence["window"]
+    if result.settings.rule in ("window", "peak") or own.reason_code == result.verdict.reason_code:
+        return len(result) > 0
+    return result.settings.rule == "auto" and own.status is not Status.INCONCLUSIVE
+
+
+def phases_in_brief(result: ScanResult) -> str:
+    spans = ", ".join(f"{p.phase} {span(p.first, p.last)}" for p in result.phases)
+    return f"Phases, by {result.unit}: {spans}."
 
 
 def recommended_path(result: ScanResult) -> str | None:
@@ -69,16 +92,17 @@ def recommended_path(result: ScanResult) -> str | None:
     return f"{result.run}/{path}" if in_folder else path
 
 
-def papers_findings(result: ScanResult) -> list[str]:
+def papers_findings(result: ScanResult, beside_table: bool = True) -> list[str]:
     if not len(result):
         return []
     if not any(row.fit for row in result):
         return [f"No checkpoint has a fit: {result[-1].no_fit}."]
     lines, second = [], [row for row in result if row.phase == "II"]
-    if second and sum(bool(row.fit and row.fit.heavy_tailed) for row in second) < len(second) / 2:
+    heavy = sum(bool(row.fit and row.fit.heavy_tailed) for row in second)
+    if beside_table and heavy < len(second) / 2:
         lines.append(
-            "Phase II means a steady α below 3. The last column is Algorithm 1's stricter test, "
-            "which a short or cut-off tail fails."
+            "Phase II needs α below 3 in this fit or in the largest quarter of the eigenvalues. "
+            "The last column is the paper's stricter test."
         )
     if peak := result.peak:
         where = "this checkpoint" if peak.position is None else f"{result.unit} {peak.position}"
@@ -95,8 +119,8 @@ def evidence(result: ScanResult) -> list[str]:
         if own.reason_code == "too_few_checkpoints" and not len(result):
             lines.append(f"{EVIDENCE[rule]}: none, as there are no weights.")
             continue
-        says = f"stop at {result.unit} {own.position}" if own.should_stop else own.status
-        why = "" if own.reason == result.verdict.reason else f" {own.reason}"
+        says = f"stop, known at {result.unit} {own.known_at}" if own.should_stop else own.status
+        why = "" if own.reason in " ".join(explanation(result)) else f" {own.reason}"
         lines.append(f"{EVIDENCE[rule]}: {says}.{why}")
     if training := result.training:
         files = ", ".join(_within(path, result.run) for path in training.source.split(", "))
@@ -109,7 +133,7 @@ def _within(path: str, run: str) -> str:
     return path.removeprefix(f"{run}/")
 
 
-def about_choice(result: ScanResult) -> list[str]:
+def _about_choice(result: ScanResult) -> list[str]:
     """The figures of the checkpoint that the verdict names."""
     lines, position = [], result.verdict.position
     row = result.at(position) if position is not None else None
@@ -135,41 +159,32 @@ def about_choice(result: ScanResult) -> list[str]:
             text = f"The {extreme} {metric.metric} is {best}."
             if position is not None:
                 text += f" At {result.unit} {position} it is NaN, or was not logged."
+        if result.verdict.kept_by == "validation":
+            text = f"{metric.metric} chose this checkpoint. {text}"
+            if metric.value == metric.best:
+                text = f"It has the {extreme} {metric.metric}, {number(metric.best, 4)}."
+        elif metric.value is not None:
+            text += " It took no part in the verdict."
         own_file = not result.training or result.training.source != metric.source
         lines.append(text + f" From {_within(metric.source, result.run)}." * own_file)
     return lines
 
 
-def next_step(result: ScanResult) -> str:
-    verdict, metric, unit = result.verdict, result.validation, result.unit
-    better = ""
-    if metric and metric.better is not None:
-        better = f"{unit} {metric.better}, which {metric.metric} shows to be clearly better"
-    keep = better or (
-        "this checkpoint"
-        if len(result) or verdict.path
-        else f"the checkpoint nearest to {unit} {verdict.position}"
-    )
-    known = (
-        ""
-        if verdict.known_at is None or verdict.reason_code == "peak_passed"
-        else f" (stop known since {unit} {verdict.known_at})"
-    )
-    if result.finished and (better or verdict.position is not None):
-        return f"The run has finished. Keep {keep}{known}."
+def _next_step(result: ScanResult) -> list[str]:
+    verdict, unit = result.verdict, result.unit
     if verdict.should_stop:
-        return f"End the job and keep {keep}{known}."
-    if better:
-        return f"Hold on to {better} than {unit} {verdict.position}."
-    if verdict.status is Status.CONTINUE and not result.finished:
-        return "Keep training and scan again, or follow the job with `specstop watch`."
-    if (
-        result.finished
-        and verdict.reason_code.startswith("too_few_")
-        and verdict.reason_code != "too_few_entries"
-    ):
-        return "The run has finished. Choose a checkpoint by validation loss."
-    return "The run has finished. " * result.finished + verdict.advice
+        late = verdict.reason_code == "peak_passed"
+        known = "" if late else f" The stop was known at {unit} {verdict.known_at}."
+        steps = [("The run has finished." if result.finished else "End the job.") + known]
+    elif verdict.status is Status.INCONCLUSIVE:
+        steps = [verdict.advice] if verdict.kept_by != "validation" else []
+    elif result.finished:
+        steps = ["The run has finished."]
+    else:
+        steps = ["Keep training and scan again, or follow the job with `specstop watch`."]
+    if verdict.position is not None and not verdict.path:
+        steps.append(f"No checkpoint was found here: use the one nearest to that {unit}.")
+    return [" ".join(steps)] if steps else []
 
 
 def yes_no(value: bool) -> str:

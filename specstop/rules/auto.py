@@ -1,10 +1,14 @@
-"""The default rule: the training loss first, then the spectrum unless the loss objects."""
+"""The default rule: the training loss first, then the spectrum unless the loss objects.
+
+A validation metric picks the checkpoint, and holds a stop back while it clearly improves.
+"""
 
 from dataclasses import replace
 
 from specstop.rules.loss import Loss
 from specstop.rules.rule import LATEST, Decision, Plan, Rule
 from specstop.rules.timeline import Timeline
+from specstop.rules.validation import improvement, worsening
 from specstop.rules.verdict import Measurement, Status
 from specstop.rules.window import Window
 
@@ -16,6 +20,7 @@ class Auto(Rule):
     name = "auto"
     uses = ("loss", "window")
     works_without_weights = True
+    reads_validation = True
 
     def __init__(self, timeline: Timeline, loss: Loss, window: Window) -> None:
         super().__init__(timeline)
@@ -23,7 +28,7 @@ class Auto(Rule):
 
     @property
     def urgent(self) -> bool:
-        return self._loss.urgent
+        return self._loss.urgent and self.decide().stops
 
     def why_idle(self, plan: Plan) -> str | None:
         loss, window = self._loss.why_idle(plan), self._window.why_idle(plan)
@@ -35,11 +40,34 @@ class Auto(Rule):
         return self._loss.may_keep() + (self._window.may_keep() if has_tail else [])
 
     def decide(self) -> Decision:
-        loss, curve = self._loss.decide(), self.timeline.curve
+        decision = self._without_validation()
+        if (metric := self.timeline.metric) is None:
+            return replace(decision, by_validation=decision.stops)
+        if not decision.stops:
+            cautions = decision.cautions + worsening(metric, self.timeline)
+            return replace(decision, by_validation=True, cautions=cautions)
+        # An evaluation from before a divergence says nothing about it.
+        stale = decision.code == "diverged" and (
+            self.timeline.not_finite or metric.times[-1] < self._loss.stopped_at
+        )
+        if stale or not (gain := improvement(metric)):
+            return replace(decision, by_validation=True)
+        return Decision(
+            Status.CONTINUE,
+            "validation_improving",
+            f"{metric.name} is still improving: in the latest evaluations, by {gain}.",
+            keep=LATEST,
+            cautions=(f"Without that, this would be a stop. {decision.reason}",),
+            figure=gain,
+            by_validation=True,
+        )
+
+    def _without_validation(self) -> Decision:
+        loss = replace(self._loss.decide(), rule=Loss.name)
         if loss.stops or not self.timeline.checkpoints:
             return loss
-        window = self._window.decide()
-        if not curve.times:
+        window = replace(self._window.decide(), rule=Window.name)
+        if not self.timeline.curve.count:
             return window
         if window.stops:
             if not (objection := self._still_learning()):

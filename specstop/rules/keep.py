@@ -1,29 +1,84 @@
-"""Turns a rule's decision into a verdict, by finding the checkpoint to keep."""
+"""Turns a rule's decision into a verdict, by finding the one checkpoint to keep.
 
+Every command and callback gets its recommendation here, so they cannot differ.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from specstop.history.history import History, Save
+from specstop.history.validation import Metric
+from specstop.rules.loss_curve import EPSILON
 from specstop.rules.rule import Decision
 from specstop.rules.timeline import Timeline
 from specstop.rules.verdict import Verdict
 
 
-def to_verdict(decision: Decision, timeline: Timeline) -> Verdict:
-    position = path = None
-    if decision.keep is not None:
-        wanted = min(decision.keep, max(timeline.now, timeline.curve.now))
-        position = timeline.position(wanted)
-        if seen := timeline.checkpoints:
-            end = min(decision.not_after, (decision.known_at or 1e18) + timeline.offset)
-            allowed = [checkpoint for checkpoint in seen if checkpoint.time <= end] or seen[:1]
-            nearest = min(allowed, key=lambda checkpoint: abs(checkpoint.time - wanted))
-            position, path = nearest.position, nearest.snapshot.path or None
+def to_verdict(decision: Decision, rule: str, timeline: Timeline, history: History) -> Verdict:
+    keep, cautions, kept_by = None, decision.cautions, decision.rule or rule
+    # A stop is acted on now, with all that is known. Any other verdict is of its own moment.
+    now = math.inf if decision.stops else timeline.now
+    if decision.by_validation and history.metric:
+        keep = best_by_metric(history.metric.until(now), _choices(timeline, history))
+        kept_by = "validation" if keep else kept_by
+    if keep is None and decision.keep is not None:
+        keep, remarks = _nearest(decision, timeline, history)
+        cautions += remarks
     return Verdict(
         decision.status,
-        position,
-        path,
+        keep and timeline.position(keep.time, up=True),
+        keep and keep.path,
         decision.known_at if decision.stops else None,
         decision.code,
         decision.reason,
-        decision.window,
-        decision.cautions,
+        decision.window if kept_by != "validation" else None,
+        cautions,
         decision.figure,
+        kept_by=kept_by if keep else None,
+        checkpoint=keep and keep.location,
         advice=decision.advice,
     )
+
+
+def _choices(timeline: Timeline, history: History) -> Sequence[Save]:
+    """What is on disk, or where that is unknown, each checkpoint that was seen."""
+    return timeline.saves if history.on_disk is None else history.on_disk
+
+
+def best_by_metric(metric: Metric, saves: Sequence[Save]) -> Save | None:
+    """Measured values count before interpolated ones. With no saves, the best evaluation."""
+    if np.isfinite(metric.values).sum() < 2:
+        return None
+    if not saves:
+        return Save(round(metric.times[metric.best]))
+    values, measured = metric.at(np.array([save.time for save in saves]))
+    costs = metric.costs(np.where(measured, values, np.nan) if measured.sum() > 1 else values)
+    return saves[int(costs.argmin())] if np.isfinite(costs).any() else None
+
+
+def nearest(saves: Sequence[Save], time: float, not_after: float = math.inf) -> Save:
+    """The earlier of two, and the earliest of all if none is early enough."""
+    if saves[-1].time <= min(time, not_after):
+        return saves[-1]
+    allowed = [save for save in saves if save.time <= not_after + EPSILON] or saves[:1]
+    return min(allowed, key=lambda save: abs(save.time - time))
+
+
+def _nearest(
+    decision: Decision, timeline: Timeline, history: History
+) -> tuple[Save, tuple[str, ...]]:
+    assert decision.keep is not None
+    wanted, end = min(decision.keep, max(timeline.now, timeline.curve.now)), decision.not_after
+    if not (saves := _choices(timeline, history)):
+        return Save(round(wanted)), ()
+    keep = nearest(saves, wanted, end)
+    first_choice = nearest(timeline.saves or saves, wanted, end)
+    if keep.time > end + EPSILON:
+        remark = "No checkpoint from before then is on disk, and this is the earliest."
+        return keep, (f"The run was at its best near {timeline.label(wanted)}. {remark}",)
+    if decision.stops and abs(first_choice.time - wanted) < abs(keep.time - wanted) - EPSILON:
+        label = timeline.label(first_choice.time)
+        return keep, (f"The first choice, {label}, is not on disk. This is the nearest that is.",)
+    return keep, ()

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from specstop.history.history import History
+from specstop.history.history import History, Save
 from specstop.rules import rule_class
 from specstop.rules.keep import to_verdict
 from specstop.rules.loss_curve import EPSILON
@@ -73,6 +73,7 @@ class Replay:
             before = timeline.checkpoints[-1].time if timeline.checkpoints else 0
             self._longest_gap = max(self._longest_gap, checkpoint.time - before)
             timeline.checkpoints.append(checkpoint)
+            timeline.saves.append(Save(checkpoint.time, checkpoint.snapshot.path or None))
             for rule in self._rules.values():
                 rule.on_checkpoint(checkpoint)
             self._ask(checkpoint.time)
@@ -89,6 +90,11 @@ class Replay:
             timeline.now = max(timeline.now, timeline.curve.now)
             if record.finished:
                 self._ask(timeline.now, with_weights=False)
+                yield
+        metric = history.metric  # an evaluation may follow the last logged loss, or be all there is
+        for time in metric.times.tolist() if metric and not history.checkpoints else ():
+            if time > timeline.now:
+                self._ask(time, with_weights=False)
                 yield
 
     def _is_overdue(self, time: float) -> bool:
@@ -132,4 +138,5 @@ class Replay:
         return decision
 
     def verdict(self, name: str | None = None) -> Verdict:
-        return to_verdict(self.decision(name or self.rule.name), self.timeline)
+        name = name or self.rule.name
+        return to_verdict(self.decision(name), name, self.timeline, self.history)

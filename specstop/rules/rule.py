@@ -27,6 +27,8 @@ class Decision:
     window: tuple[int | None, int | None] | None = None
     cautions: tuple[str, ...] = ()
     figure: Measurement | None = None
+    rule: str | None = None  # that chose what to keep, if it is another than the one asked
+    by_validation: bool = False  # keep the metric's best checkpoint instead, if there is one
 
     @property
     def stops(self) -> bool:
@@ -40,6 +42,7 @@ class Plan:
     checks: float  # times that the rule is asked
     epochs: float
     losses: float  # logged values of the training loss
+    evaluations: float
     checks_setting: str
     losses_setting: str
 
@@ -51,6 +54,7 @@ class Rule(ABC):
     uses: ClassVar[tuple[str, ...]] = ()
     works_without_weights = False
     reads_weights = True
+    reads_validation = False
     revises = False  # with the whole run known, it may take back a stop that it gave live
 
     def __init__(self, timeline: Timeline) -> None:

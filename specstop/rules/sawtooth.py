@@ -39,8 +39,10 @@ class Sawtooth:
             self._logs[at : at + 2].mean() - self._logs[max(0, at - 2) : max(1, at)].mean()
         )
 
-    def fit(self, free: Iterable[int] = (), rows: np.ndarray | None = None, cycles: int = 0) -> tuple[float, float]:
-        """The drop in ln(loss) and its standard error. 
+    def fit(
+        self, free: Iterable[int] = (), rows: np.ndarray | None = None, cycles: int = 0
+    ) -> tuple[float, float]:
+        """The drop in ln(loss) and its standard error.
 
         Each `free` boundary gets a drop of its own, and `cycles` adds a quicker sawtooth.
         """

@@ -2,8 +2,11 @@
 
 import math
 
-from specstop.history.history import History
+import numpy as np
+
+from specstop.history.history import History, Save
 from specstop.history.snapshot import FittedCheckpoint
+from specstop.history.validation import Metric
 from specstop.rules.loss_curve import EPSILON, LossCurve
 from specstop.runs.positions import Position
 
@@ -17,7 +20,15 @@ class Timeline:
         self.not_finite: list[Position] = []  # later checkpoints, whose weights hold NaN
         self.curve = LossCurve(self.unit)
         self.now = 0.0
+        self.saves: list[Save] = []  # one for each checkpoint, on disk or not
+        self._history = history
         self.offset = history.offset
+
+    @property
+    def metric(self) -> Metric | None:
+        """The validation metric so far, once it has a value."""
+        metric = self._history.metric and self._history.metric.until(self.now)
+        return metric if metric and np.isfinite(metric.values).any() else None
 
     def position(self, time: float, up: bool = False) -> int:
         return (math.ceil(time - EPSILON) if up else round(time)) - self.offset

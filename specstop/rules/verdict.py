@@ -1,6 +1,6 @@
 """What a rule answers."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any
 
@@ -30,7 +30,7 @@ class Measurement:
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """`position` is the checkpoint to keep; under `continue`, the best so far."""
+    """`position` and `path` name the one checkpoint to keep: without a stop, the best so far."""
 
     status: Status
     position: int | None
@@ -41,6 +41,8 @@ class Verdict:
     window: tuple[int | None, int | None] | None = None  # among which `position` was chosen
     cautions: tuple[str, ...] = ()
     figure: Measurement | None = None
+    kept_by: str | None = None  # the rule that chose the checkpoint, or "validation"
+    checkpoint: str | None = field(default=None, compare=False)  # opens from any directory
     advice: str = ""  # what to do about an inconclusive verdict
 
     def __repr__(self) -> str:

@@ -1,7 +1,6 @@
 import argparse
 import io
 import json
-import re
 import zipfile
 
 import numpy as np

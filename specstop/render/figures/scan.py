@@ -37,9 +37,8 @@ def scan_figure(result: ScanResult) -> Figure:
     count = spectral + len(tests) + len(groups)
     figure = Figure(figsize=(6.5, 1.0 + (1.25 if spectral else 2) * count))
     panels = list(figure.subplots(count, sharex=True, squeeze=False)[:, 0])
-    figure.suptitle(
-        ": ".join(filter(None, (literal(result.matrix.name, 40), wording.headline(result))))
-    )
+    subject = result.matrix.name if result.verdict.kept_by in ("window", "peak") else result.run
+    figure.suptitle(f"{literal(subject, 32)}: {wording.headline(result, with_path=False)}")
     if spectral:
         _shade_phases(panels, result)
         _spectrum(panels, result)
@@ -95,6 +94,7 @@ def _spectrum(panels: list[Axes], result: ScanResult) -> None:
     x = floats(row.position or 0 for row in result)
     style.log_y(panels[0], style.alpha_line(panels[0], x, [row.fit for row in result], style.BLUE))
     panels[0].set_ylabel("α, with 95%")
+    panels[1].set_title(literal(result.matrix.name), pad=2)
     values = floats(row.fit.x_min if row.fit else None for row in result)
     line(panels[1], x, values, style.BLUE)
     style.log_y(panels[1], values)
@@ -139,7 +139,7 @@ def _mark_choices(figure: Figure, panels: list[Axes], result: ScanResult) -> Non
         marks += panels[0].plot(
             ends, [0.04] * 2, "|-", color=style.GREEN, linewidth=3, transform=along, label="window"
         )
-    chosen = "recommended" if verdict.should_stop else "best so far"
+    chosen = "recommended" if verdict.should_stop or result.finished else "best so far"
     for position, label, colour, dashes in (
         (verdict.position, chosen, style.BLACK, "-"),
         (

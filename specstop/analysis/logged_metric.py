@@ -1,0 +1,76 @@
+"""Finds the validation metric in a trainer's logs, and lines it up with the run."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from specstop.analysis.trainer_logs import TrainerLogs
+from specstop.errors import MetricsError
+from specstop.history.history import History
+from specstop.history.validation import SAME, Metric
+from specstop.records.alignment import Alignment
+from specstop.records.meanings import NoSuchColumnError, find_metric, higher_is_better
+from specstop.spectral.spectrum import Floats
+
+
+@dataclass(frozen=True)
+class LoggedMetric:
+    alignment: Alignment
+    metric: Metric
+    offset: float  # a time minus its position
+
+    @property
+    def best(self) -> float:
+        return float(self.metric.values[self.metric.best])
+
+    @property
+    def best_position(self) -> float:
+        return round(float(self.metric.times[self.metric.best]) - self.offset, 3)
+
+    @property
+    def goal(self) -> str:
+        return "max" if self.metric.higher_is_better else "min"
+
+    def regrets(self, values: Floats) -> Floats:
+        if self.best <= 0:
+            return np.full_like(values, np.nan)
+        return np.abs(values / self.best - 1)
+
+
+def load_metric(
+    trainer_logs: TrainerLogs, run: object, history: History, notes: list[str]
+) -> LoggedMetric:
+    options = trainer_logs.options
+    lacking = NoSuchColumnError(f"{run} has no log of metrics.", "pass --metrics FILE.")
+    for index, (alignment, group) in enumerate(trainer_logs.aligned(history, notes)):
+        table = alignment.log.table
+        if name := find_metric(table, options.metric):
+            break
+        if not index:
+            lacking = NoSuchColumnError(
+                f"{table.source} has no values for {options.metric or 'a validation loss'}.",
+                f"pass --metric with one of: {', '.join([*table.columns][:15]) or 'none found'}.",
+            )
+        if trainer_logs.is_given(group) and "loss" not in alignment.log.used:
+            raise MetricsError(lacking.message, lacking.hint)
+    else:
+        raise lacking
+    series = alignment.series(name)
+    series = replace(series, values=np.where(np.isfinite(series.values), series.values, np.nan))
+    if np.isnan(series.values).all():
+        raise MetricsError(
+            f"{table.source} has no finite value of {name}.", "pick another --metric."
+        )
+    places = [checkpoint.at for checkpoint in history.checkpoints]
+    offset = history.offset
+    if places and not any(
+        series.times[0] - SAME <= p.time <= series.times[-1] + SAME for p in places
+    ):
+        first, last = series.times[[0, -1]] - offset
+        raise MetricsError(
+            f"{table.source} covers {history.unit}s {first:g} to {last:g}, and no checkpoint.",
+            "give --metrics the file of this run.",
+        )
+    notes += alignment.notes
+    higher = higher_is_better(name, options.metric_goal)
+    return LoggedMetric(alignment, Metric(name, higher, series.times, series.values), offset)

@@ -1,0 +1,47 @@
+"""A run's validation metric over time."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specstop.spectral.spectrum import Floats
+
+SAME = 1e-3  # epochs or steps
+
+
+@dataclass(frozen=True, eq=False)
+class Metric:
+    """`values` has NaN where the trainer logged no finite number."""
+
+    name: str
+    higher_is_better: bool
+    times: Floats
+    values: Floats
+
+    def until(self, time: float) -> "Metric":
+        end = int(np.searchsorted(self.times, time + SAME))
+        return replace(self, times=self.times[:end], values=self.values[:end])
+
+    def costs(self, values: Floats) -> Floats:
+        """Values turned so that lower is better, with NaN as the worst."""
+        return np.where(np.isnan(values), np.inf, -values if self.higher_is_better else values)
+
+    @property
+    def best(self) -> int:
+        """The index of the best value, and the earliest of several."""
+        return int(self.costs(self.values).argmin())
+
+    def at(self, times: Floats) -> tuple[Floats, NDArray[np.bool_]]:
+        """The values, NaN beyond the evaluations or beside a NaN; and whether each was measured."""
+        nearest = np.searchsorted(self.times, times - SAME).clip(max=len(self.times) - 1)
+        measured = np.abs(self.times[nearest] - times) <= SAME
+        between = np.interp(times, self.times, self.values, left=np.nan, right=np.nan)
+        return np.where(measured, self.values[nearest], between), measured
+
+    def agrees_with(self, other: "Metric") -> bool:
+        return (
+            self.name == other.name
+            and np.array_equal(self.times, other.times)
+            and np.array_equal(self.values, other.values, equal_nan=True)
+        )
