@@ -126,3 +126,11 @@ def test_deepspeeds_experts_and_pipelines(files, tmp_path):
             folder / f"{name}.pt",
         )
     assert reads(tmp_path, W)
+
+
+def test_kv_heads_sets_the_share_of_v_in_a_fused_tensor(tmp_path):
+    fused = "layers.0.attn.qkv_proj.weight"
+    save(tmp_path, {fused: W[:64]})
+    for kv_heads, heads, start in ((2, 4, 48), (1, 6, 56)):
+        (row,) = specstop.fit(tmp_path, layout="stacked", heads=heads, kv_heads=kv_heads)
+        assert row.eigenvalues == pytest.approx(squared_singular_values(W[start:64]))

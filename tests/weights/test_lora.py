@@ -143,7 +143,7 @@ def test_without_its_base_the_loss_still_names_a_checkpoint(tmp_path):
     (tmp_path / "base").rename(tmp_path / "moved")
     run = write_state(tmp_path / "run", losses(drop=0.3))
     shutil.copytree(run / "checkpoint-5", run / "checkpoint-410")
-    with pytest.raises(MatrixError, match="rule=.loss."):
+    with pytest.raises(MatrixError, match=r"rule=.loss."):
         specstop.scan(run)
     verdict = specstop.scan(run, rule="loss").verdict
     assert (verdict.reason_code, verdict.path) == ("memorising", "checkpoint-410")

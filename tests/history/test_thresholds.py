@@ -1,0 +1,39 @@
+"""Each threshold of history/restarts.py, from both sides."""
+
+import numpy as np
+import pytest
+
+import specstop
+from specstop.history import restarts
+from specstop.history.snapshot import Snapshot
+from specstop.runs.positions import Counters
+from specstop.weights.selection import MatrixInfo, Target
+
+
+def snapshot(epoch, value, written=0.0):
+    matrix = MatrixInfo("v", "v", (1, 1))
+    return Snapshot(
+        f"epoch_{epoch}", Counters(epoch), Target("v"), matrix, np.ones(1),
+        modified=written, sample=np.array([value], dtype=float),
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize(("jump", "certain"), [(2.9, False), (3.1, True)])
+def test_a_jump_of_three_usual_moves_shows_an_earlier_job(jump, certain):
+    fresh = [snapshot(epoch, epoch, 10 + epoch) for epoch in (1, 2)]
+    old = [snapshot(3 + i, 2 + jump + i, i) for i in (0, 1)]
+    found = restarts.left_by_earlier_job(restarts.placed(fresh + old))
+    assert found == ((old, True) if certain else ([], False))
+
+
+@pytest.mark.parametrize(("jump", "same"), [(1.4, True), (1.6, False)])
+def test_checkpoints_carry_a_log_on_if_the_matrix_moves_as_usual(jump, same):
+    found = [snapshot(3 + i, 2 + jump + i) for i in (0, 1)]
+    assert restarts.is_same_run([snapshot(1, 1), snapshot(2, 2)], found) == same
+
+
+def test_a_restart_replaces_the_rows_of_every_column(tmp_path):
+    rows = ["1,9,", "2,8,", "3,7,", "3,,0.1", "4,6,", "2,8,", "3,7,", "4,6,", "4,,2", "5,5,1"]
+    (tmp_path / "metrics.csv").write_text("\n".join(["step,loss,val_loss", *rows]))
+    result = specstop.scan(tmp_path)
+    assert (result.training.entries, result.validation.best) == (5, 1)
