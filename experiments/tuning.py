@@ -11,9 +11,13 @@ from unittest.mock import patch
 
 import specstop
 from experiments.scoring import Score, mean, score
-from specstop.rules import loss_curve as curve
+from specstop.rules import memorising
 
-GRID = {"LEAST_STEP": (0.02, 0.03, 0.05), "EARLY_STEP": (0.3, 0.4, 0.6), "OF_FALL": (0.25, 0.5)}
+GRID = {
+    "LEAST_DROP": (0.02, 0.03, 0.05),
+    "EARLY_DROP": (0.3, 0.4, 0.6),
+    "SHARE_OF_FALL": (0.25, 0.5),
+}
 FOLDS = 5
 WORTH_OF_SAVING = 0.1  # ten points saved are worth one of regret
 
@@ -37,7 +41,7 @@ def main() -> None:
     for folder in map(Path, sys.argv[1:]):
         runs, tried = sorted(folder.glob("*/trainer_state.json")), []
         for values in product(*GRID.values()):
-            with patch.multiple(curve, **dict(zip(GRID, values, strict=True))):
+            with patch.multiple(memorising, **dict(zip(GRID, values, strict=True))):
                 tried.append(scores(runs))
         rows = {
             "last": scores(runs, "last"),

@@ -3,6 +3,7 @@ import pytest
 
 import specstop
 from experiments.nulls import decide_on_noise
+from specstop.rules.loss import Loss
 from specstop.rules.verdict import Measurement
 from tests.support.planted import losses, paper_run, replay, settling, write_run, write_state
 
@@ -11,7 +12,7 @@ def decide(rows, spectra=None, **settings):
     return replay(spectra or {}, rows, **settings).verdict()
 
 
-def test_a_planted_step_is_measured_and_the_last_whole_pass_is_kept():
+def test_a_planted_step_is_measured_and_an_earlier_epoch_is_kept():
     verdict = decide(losses(drop=0.3))
     assert (verdict.reason_code, verdict.position, verdict.path) == ("memorising", 400, None)
     assert 400 <= verdict.known_at <= 450
@@ -57,7 +58,7 @@ def test_where_it_cannot_see_it_says_why(rows, status, code):
     assert (decide(rows).status, decide(rows).reason_code) == (status, code)
 
 
-@pytest.mark.parametrize("value", [np.nan, np.inf, 0, 9])
+@pytest.mark.parametrize("value", [np.nan, np.inf, 0, 90])
 @pytest.mark.parametrize("passes", [1, 8])
 def test_a_diverged_run_keeps_a_checkpoint_from_before(value, passes):
     rows = losses(passes, 160 // passes)
@@ -94,12 +95,12 @@ def test_with_checkpoints_it_stops_at_one_and_names_one(tmp_path):
     assert (verdict.reason_code, verdict.path, verdict.known_at) == (
         "memorising",
         "epoch_4.safetensors",
-        5,
+        6,
     )
     for epoch in range(1, 8):
         (tmp_path / f"epoch_{epoch}.safetensors").unlink()
     verdict = specstop.scan(tmp_path).verdict
-    assert (verdict.position, verdict.known_at) == (8, 5) and "epoch 4" in verdict.cautions[0]
+    assert (verdict.position, verdict.known_at) == (8, 8) and "epoch 4" in verdict.cautions[0]
 
 
 def test_a_figure_never_reads_as_its_limit():
@@ -107,7 +108,61 @@ def test_a_figure_never_reads_as_its_limit():
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_the_stop_is_the_first_look_whose_figure_exceeds_its_limit(seed):
+def test_the_stop_is_the_first_positive_test(seed):
     found = replay({}, losses(12, drop=0.25, noise=0.15, seed=seed))
-    first = next(look for look in found.timeline.curve.looks if look.step > look.limit)
+    first = next(look for look in found.get(Loss).tests if look.positive)
     assert found.verdict().known_at == first.time
+
+
+@pytest.mark.parametrize(("drop", "stops"), [(0.025, False), (0.035, True)])
+def test_a_drop_must_reach_three_percent(drop, stops):
+    assert decide(losses(40, drop=drop, fall=0)).should_stop == stops
+
+
+@pytest.mark.parametrize(("drop", "early", "late"), [(0.2, 2, 3), (0.1, 4, 5), (0.05, 8, 10)])
+def test_a_small_drop_must_wait_until_the_epochs_times_it_reach_four_tenths(drop, early, late):
+    assert early <= decide(losses(12, drop=drop, fall=0)).known_at / 200 <= late
+
+
+@pytest.mark.parametrize(("slope", "stops"), [(0.09, True), (0.11, False)])
+def test_a_drop_must_be_half_of_what_the_loss_falls_in_an_epoch(slope, stops):
+    rows = losses(8, drop=0.1, fall=0)
+    rows[:, 2] *= np.exp(-slope * rows[:, 1])
+    assert decide(rows).should_stop == stops
+
+
+@pytest.mark.parametrize(("factor", "code"), [(8, "not_memorising"), (12, "diverged")])
+def test_a_loss_has_diverged_above_ten_times_its_start(factor, code):
+    rows = losses()
+    rows[80:, 2] = factor * rows[0, 2]
+    assert decide(rows).reason_code == code
+
+
+@pytest.mark.parametrize(("factor", "cautioned"), [(1.15, False), (1.45, True)])
+def test_a_rise_is_a_caution(factor, cautioned):
+    rows = losses()
+    rows[110:, 2] *= factor
+    verdict = decide(rows)
+    assert not verdict.should_stop
+    assert any("above its lowest" in caution for caution in verdict.cautions) == cautioned
+
+
+@pytest.mark.parametrize(("entries", "stops"), [(7, False), (8, True)])
+def test_eight_entries_without_a_value_are_a_divergence(entries, stops):
+    rows = losses(4)
+    rows[-entries:, 2] = np.nan
+    assert decide(rows).should_stop == stops
+
+
+@pytest.mark.parametrize(("entries", "stops"), [(70, False), (90, True)])
+def test_in_a_long_run_they_must_be_a_twentieth_of_it(entries, stops):
+    rows = losses(8, 200)
+    rows[-entries:, 2] = np.nan
+    assert decide(rows).should_stop == stops
+
+
+def test_nothing_later_takes_a_stop_back():
+    rows = losses(drop=0.3)
+    before = decide(rows)
+    rows[-1, 2] = -0.001
+    assert before.should_stop and decide(rows) == before

@@ -16,6 +16,7 @@ from tests.support.planted import (
     replay,
     rotation,
     settling,
+    spectrum,
     with_spectrum,
 )
 
@@ -140,3 +141,13 @@ def test_a_stop_of_the_sample_survives_rounding_and_missing_checkpoints(sample, 
 def test_an_early_peak_is_a_caution():
     assert replay(paper_run(), rule="peak").verdict().cautions
     assert not replay(paper_run(range(1, 30)), rule="peak").verdict().cautions
+
+
+def test_a_tail_that_forms_in_the_last_checkpoints_gives_a_verdict():
+    spectra = {
+        t: spectrum(np.interp(t, [1, 5, 39, 40], [6, 3.05, 3.05, 2.95]), 0.1, 128)
+        for t in range(1, 46)
+    }
+    for length in range(40, 46):
+        verdict = replay({t: spectra[t] for t in range(1, length + 1)}).verdict()
+        assert verdict.position is None or verdict.position <= length
