@@ -109,24 +109,23 @@ def several(runs: PathLike | Iterable[PathLike], options: Options) -> list[PathL
 
 def _finished_run(history: History, metrics: LoggedMetric, notes: list[str]) -> FinishedRun:
     """A job can end at a checkpoint or, in a run without weights, at an evaluation."""
+    name = metrics.metric.name
     if metrics.best <= 0:
         raise MetricsError(
-            f"{metrics.alignment.source} has a best {metrics.metric.name} of {metrics.best:g}, and regret "
-            "is a ratio.",
+            f"{metrics.alignment.source} has a best {name} of {metrics.best:g}, and regret is a "
+            "ratio.",
             "pick a positive metric with --metric.",
         )
-    series, record = metrics.alignment.series(metrics.metric.name), history.record
+    series, record = metrics.alignment.series(name), history.record
     places = [*(checkpoint.at for checkpoint in history.checkpoints), *history.not_finite]
     times = np.array([place.time for place in places]) if places else series.times
     positions = [place.position for place in places] or [round(time) for time in times.tolist()]
     values, measured = metrics.metric.at(times)
     if between := int((~measured & ~np.isnan(values)).sum()):
-        notes.append(
-            f"{between} checkpoints lie between values of {metrics.metric.name}, which is interpolated."
-        )
+        notes.append(f"{between} checkpoints lie between values of {name}, which is interpolated.")
     if missing := int(np.isnan(values).sum()):
         notes.append(
-            f"{missing} checkpoints have no regret: {metrics.metric.name} is NaN there, or its rows "
+            f"{missing} checkpoints have no regret: {name} is NaN there, or its rows "
             "do not cover them. In the mean they count as 25%."
         )
     if len(times) < (MIN_CHECKPOINTS if places and not len(record) else FEW):

@@ -60,10 +60,12 @@ def watch(
     while True:
         try:
             for result in follower.poll():
+                if result.verdict.should_stop:
+                    result = with_validation(result.whole(), source)
                 if on_checkpoint:
                     on_checkpoint(result)
                 if result.verdict.should_stop:
-                    return with_validation(result.whole(), source)
+                    return result
             trouble = None
         except (NoCheckpointsError, CheckpointError) as error:
             follower.notify(f"Waiting: {error.message}")

@@ -62,9 +62,10 @@ def worsening(metric: Metric, timeline: Timeline) -> tuple[str, ...]:
     best, latest = metric.values[metric.best], metric.values[-1]
     if abs(latest - best) <= WORSENING * abs(best):
         return ()
+    when = timeline.label(metric.times[metric.best])
     return (
-        f"{metric.name} has worsened from {best:.4g} at {timeline.label(metric.times[metric.best])} "
-        f"to {latest:.4g}. Only --rule validation ends a job for that.",
+        f"{metric.name} has worsened from {best:.4g} at {when} to {latest:.4g}. "
+        "Only --rule validation ends a job for that.",
     )
 
 

@@ -191,7 +191,9 @@ def test_heavy_packages_load_only_where_needed(words, unwanted, planted):
 def test_a_run_with_a_record_and_no_weights(tmp_path, command):
     evaluations = [(200 * epoch, epoch, 1 + abs(epoch - 4) / 10) for epoch in range(1, 9)]
     run = write_state(tmp_path / "run", losses(drop=0.3), evaluations)
-    found = strict(command("scan", run, "--json", "--plot", tmp_path / "f.png").stdout)
+    found = strict(
+        command("scan", run, "--json", "--no-validation", "--plot", tmp_path / "f.png").stdout
+    )
     assert (found["checkpoints"], found["matrix"], found["unit"]) == ([], None, "step")
     assert (found["verdict"]["position"], found["verdict"]["path"]) == (400, None)
     figure = found["verdict"]["figure"]
@@ -199,7 +201,7 @@ def test_a_run_with_a_record_and_no_weights(tmp_path, command):
     assert (figure["value"], figure["limit"]) in [
         (float(r["memorising"]), float(r["memorising_limit"])) for r in rows
     ]
-    assert "keep step 800, which eval_loss" in " ".join(command("scan", run).stdout.split())
+    assert command("scan", run).stdout.startswith("STOP. Keep step 800.")
     (tried,) = strict(command("backtest", run, "--json").stdout)["runs"]
     live = {t["rule"]: (t["position"], t["effect"]) for t in tried["trials"] if t["mode"] == "live"}
     assert (live["auto"], live["three passes"], live["window"]) == (

@@ -53,9 +53,8 @@ def test_a_rotating_writer_is_followed_through_a_kill(planted, replayed, tmp_pat
         with python(*words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as watcher:
             last = follow(watcher, range(1, decided + 1), already=12)
             assert watcher.wait(60) == 0
-    assert last["verdict"]["position"] == position < decided
-    assert "has been deleted" in last["warnings"][-1]
-    assert (run / last["warnings"][-1].split("left is ")[1].split()[0]).exists()
+    assert last["verdict"]["position"] == decided and (run / last["verdict"]["path"]).exists()
+    assert f"epoch {position}, is not on disk" in last["cautions"][-1]
 
 
 @pytest.mark.parametrize("rule", ["window", "peak"])
@@ -63,7 +62,7 @@ def test_a_finished_run_is_replayed_one_line_a_checkpoint(rule, planted, replaye
     position, decided = replayed[rule]
     lines = command("watch", planted, "--rule", rule).stdout.splitlines()
     assert sum(line.startswith("epoch ") for line in lines) == decided
-    assert any(line.startswith(f"STOP at epoch {position}") for line in lines)
+    assert f"STOP. Keep {planted}/epoch_{position}.safetensors" in " ".join(" ".join(lines).split())
     assert (
         len(command("watch", planted, "--rule", rule, "--csv").stdout.splitlines()) == decided + 1
     )
@@ -204,4 +203,4 @@ def test_the_live_view_ends_on_the_verdict(planted, replayed):
     os.close(master)
     *earlier, last = shown.decode().split("\x1b[2K")
     assert any("CONTINUE" in frame for frame in earlier)
-    assert f"STOP at epoch {replayed['window'][0]}" in last
+    assert "STOP. Keep" in last and f"epoch_{replayed['window'][0]}.safetensors" in last

@@ -96,7 +96,7 @@ def tensorboard_resumed(run):
 )
 def test_every_format_gives_the_same_record_and_metric(write, weights, tmp_path):
     write(write_run(tmp_path, paper_run(range(1, 9), 16)) if weights else tmp_path)
-    result, epoch = specstop.scan(tmp_path), 1 if weights else 200
+    result, epoch = specstop.scan(tmp_path, no_validation=True), 1 if weights else 200
     assert (result.training.entries, result.training.passes) == (160, 8)
     assert (result.verdict.reason_code, result.verdict.position) == ("memorising", 3 * epoch)
     assert (result.validation.best_position, result.validation.regret) == pytest.approx(

@@ -78,7 +78,9 @@ def test_metrics_never_change_a_verdict(rule, planted, tmp_path):
 def test_another_file_and_a_metric_that_should_rise(planted, tmp_path):
     history = [{"epoch": epoch, "eval_accuracy": epoch / 100} for epoch in (1, 60)]
     (tmp_path / "state.json").write_text(json.dumps({"log_history": history}))
-    result = specstop.scan(planted, metrics=tmp_path / "state.json", metric="Eval Accuracy")
+    result = specstop.scan(
+        planted, metrics=tmp_path / "state.json", metric="Eval Accuracy", rule="window"
+    )
     assert (result.validation.best, result.validation.interpolated) == (0.6, True)
     assert result.validation.regret == pytest.approx(1 - result.verdict.position / 60)
 

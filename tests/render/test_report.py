@@ -30,7 +30,7 @@ def test_the_page_is_small_self_contained_and_reproducible(page, command):
     assert path.stat().st_size < 3_000_000
     assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)"', text))
     assert MARKUP not in text and text.count(html.escape(MARKUP)) >= 2
-    assert f"<h1>STOP at epoch {result.verdict.position}</h1>" in text
+    assert re.search(f"<h1>STOP. Keep .*epoch {result.verdict.position} of .*</h1>", text)
     words = shlex.split(html.unescape(re.search(r"<code>(specstop report .*)</code>", text)[1]))
     path.unlink()
     command(*words[1:])

@@ -1,0 +1,80 @@
+"""One checkpoint is recommended, it is on disk, and every output names it."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import specstop
+from tests.support.planted import losses, paper_run, write_run, write_state
+
+
+def run_with(folder, values=(), drop=0.3, **more):
+    """Eight epochs. With the drop, memorising shows in the third and the second is kept."""
+    evaluations = [(200 * epoch, epoch, value) for epoch, value in enumerate(values, 1)]
+    write_run(folder, paper_run(range(1, 9), 16))
+    return write_state(folder, losses(drop=drop), evaluations, **more)
+
+
+@pytest.mark.parametrize(
+    ("values", "epoch", "kept_by"), [((), 2, "loss"), ((1, 2, 3, 4, 5, 6, 7, 8), 1, "validation")]
+)
+def test_every_output_names_the_same_checkpoint(values, epoch, kept_by, tmp_path, command):
+    run, name = run_with(tmp_path / "run", values), f"epoch_{epoch}.safetensors"
+    result = specstop.scan(run)
+    assert (result.verdict.path, result.verdict.kept_by) == (name, kept_by)
+    assert result.verdict.checkpoint == str(run / name) and result
+    command("report", run, "-o", tmp_path / "page.html")
+    texts = [command(word, run).stdout for word in ("scan", "compare", "watch")]
+    for text in (*texts, result._repr_html_(), (tmp_path / "page.html").read_text()):
+        assert [e for e in range(1, 9) if f"{run}/epoch_{e}." in text] == [epoch]
+    assert texts[0].startswith("STOP. Keep")
+    assert json.loads(command("scan", run, "--json").stdout)["verdict"]["path"] == name
+
+
+def test_the_path_opens_from_another_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(run_with(tmp_path / "run").parent)
+    checkpoint = specstop.scan("run").verdict.checkpoint
+    monkeypatch.chdir("/")
+    assert Path(checkpoint).is_file()
+
+
+@pytest.mark.parametrize(("gain", "code"), [(0.001, "memorising"), (0.02, "validation_improving")])
+def test_no_stop_while_the_metric_clearly_improves(gain, code, tmp_path):
+    run = run_with(tmp_path, [(1 - gain) ** epoch for epoch in range(8)])
+    assert specstop.scan(run).verdict.reason_code == code
+    for blind in ({"no_validation": True}, {"rule": "loss"}):
+        result = specstop.scan(run, **blind)
+        assert (result.verdict.reason_code, result.verdict.position) == ("memorising", 2)
+        assert result.validation.better == (8 if gain > 0.01 else None)
+
+
+@pytest.mark.parametrize(("last", "cautioned"), [(1.01, False), (1.03, True)])
+def test_a_worsening_metric_ends_a_job_only_under_its_own_rule(last, cautioned, tmp_path):
+    run = run_with(tmp_path, [2, 1.5, 1, *[last] * 5], drop=0)
+    verdict = specstop.scan(run).verdict
+    assert (verdict.status, verdict.position, verdict.kept_by) == ("continue", 3, "validation")
+    assert any("worsened" in caution for caution in verdict.cautions) == cautioned
+    for patience, known_at in ((2, 5), (5, 8), (6, None)):
+        verdict = specstop.scan(run, rule="validation", patience=patience).verdict
+        assert (verdict.position, verdict.known_at) == (3, known_at)
+
+
+@pytest.mark.parametrize("values", [(), (3, 1, 2, 3, 4, 5, 6, 7)])
+def test_only_what_is_on_disk_is_advised(values, tmp_path):
+    run = run_with(tmp_path, values)
+    for epoch in range(1, 7):
+        (run / f"epoch_{epoch}.safetensors").unlink()
+    for rule in ("auto", "loss"):
+        assert specstop.scan(run, rule=rule).verdict.path == "epoch_7.safetensors"
+
+
+def test_a_finished_run_has_one_word(tmp_path, command):
+    run = run_with(tmp_path, drop=0, global_step=1600, max_steps=1600)
+    assert command("scan", run).stdout.startswith("FINISHED. Keep")
+    assert " finished " in command("compare", run).stdout
+
+
+def test_a_spectrum_that_took_no_part_gets_a_few_lines(tmp_path, command):
+    text = command("scan", run_with(tmp_path)).stdout
+    assert "Phases, by epoch" in text and "The paper's peak" in text and "median α" not in text
