@@ -1,6 +1,6 @@
 """Finds the validation metric in a trainer's logs, and lines it up with the run."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -55,22 +55,26 @@ def load_metric(
             raise MetricsError(lacking.message, lacking.hint)
     else:
         raise lacking
-    series = alignment.series(name)
-    series = replace(series, values=np.where(np.isfinite(series.values), series.values, np.nan))
-    if np.isnan(series.values).all():
+    metric = metric_in(alignment, name, options.metric_goal)
+    if np.isnan(metric.values).all():
         raise MetricsError(
             f"{table.source} has no finite value of {name}.", "pick another --metric."
         )
     places = [checkpoint.at for checkpoint in history.checkpoints]
     offset = history.offset
     if places and not any(
-        series.times[0] - SAME <= p.time <= series.times[-1] + SAME for p in places
+        metric.times[0] - SAME <= p.time <= metric.times[-1] + SAME for p in places
     ):
-        first, last = series.times[[0, -1]] - offset
+        first, last = metric.times[[0, -1]] - offset
         raise MetricsError(
             f"{table.source} covers {history.unit}s {first:g} to {last:g}, and no checkpoint.",
             "give --metrics the file of this run.",
         )
     notes += alignment.notes
-    higher = higher_is_better(name, options.metric_goal)
-    return LoggedMetric(alignment, Metric(name, higher, series.times, series.values), offset)
+    return LoggedMetric(alignment, metric, offset)
+
+
+def metric_in(alignment: Alignment, name: str, goal: str | None) -> Metric:
+    series = alignment.series(name)
+    values = np.where(np.isfinite(series.values), series.values, np.nan)
+    return Metric(name, higher_is_better(name, goal), series.times, values)

@@ -1,11 +1,15 @@
 """The checkpoints of a run that are on disk now, and so can be recommended."""
 
+import os
+from pathlib import Path
+
 import numpy as np
 
 from specstop.history.history import History, Save
 from specstop.history.record import PASSES, STEP
 from specstop.runs.discovery import Run
-from specstop.runs.positions import Counters
+from specstop.runs.kept import copies_in
+from specstop.runs.positions import Counters, from_name
 
 
 def saves_on_disk(run: Run, history: History) -> list[Save] | None:
@@ -20,6 +24,10 @@ def saves_on_disk(run: Run, history: History) -> list[Save] | None:
         named = {each.path: _time(each.counters, history) for each in saved}
         if not (times := {path: time for path, time in named.items() if time is not None}):
             return None
+    for copy in copies_in(Path(run.folder.path)):
+        time = _time(from_name(copy.name, copy.is_dir()), history)
+        if time is not None and time not in times.values():
+            times[os.path.relpath(copy, run.root.path)] = time
     root = run.root.absolute()
     return sorted(
         Save(time, path, (root if path == "." else root / path).path)

@@ -108,6 +108,13 @@ def is_same_run(logged: list[Snapshot], found: list[Snapshot]) -> bool:
     return False
 
 
+def shared_start(ours: Sequence[Snapshot], theirs: Sequence[Snapshot]) -> int:
+    """How many checkpoints two histories have in common before they branch."""
+    pairs = enumerate(zip(ours, theirs, strict=False))
+    differing = (i for i, (a, b) in pairs if a.counters != b.counters or not a.same_spectrum(b))
+    return next(differing, min(len(ours), len(theirs)))
+
+
 def idle_seconds(checkpoints: list[FittedCheckpoint], now: float) -> float:
     """For how long a job that saved at a trainer's pace has been overdue to save, or else 0."""
     times = [checkpoint.snapshot.modified for checkpoint in checkpoints[-10:]]

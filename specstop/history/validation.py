@@ -1,6 +1,7 @@
 """A run's validation metric over time."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +39,15 @@ class Metric:
         measured = np.abs(self.times[nearest] - times) <= SAME
         between = np.interp(times, self.times, self.values, left=np.nan, right=np.nan)
         return np.where(measured, self.values[nearest], between), measured
+
+    def as_plain(self) -> dict[str, Any]:
+        values = [None if np.isnan(value) else value for value in self.values.tolist()]
+        return vars(self) | {"times": self.times.tolist(), "values": values}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Metric":
+        times, values = np.array([plain["times"], plain["values"]], dtype=np.float64)
+        return cls(plain["name"], plain["higher_is_better"], times, values)
 
     def agrees_with(self, other: "Metric") -> bool:
         return (

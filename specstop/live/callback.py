@@ -1,27 +1,31 @@
 """What the two trainer callbacks share. Imports neither framework."""
 
-import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Unpack
 
 from specstop.analysis.options import Options
-from specstop.history.record import TrainingRecord
+from specstop.errors import SpecstopError
 from specstop.keywords import MonitorOptions, public
 from specstop.live.kept_copies import KeptCopies
+from specstop.live.live_matrix import LiveMatrix
+from specstop.live.live_run import LiveRun
 from specstop.live.monitor import Monitor
-from specstop.live.tracker import warn
-from specstop.rules import rule_class
-from specstop.rules.rule import Plan
+from specstop.live.notices import logger, warn
+from specstop.rules.keep import best_by_metric, nearest, to_verdict
+from specstop.rules.rule import Decision, Plan
 from specstop.rules.verdict import Verdict
+from specstop.runs.storage import URL
 from specstop.settings import check_count
 
 News = dict[str, Any]  # plain values, which any framework can send to its other processes
 
 
-class Observer:
-    """A Monitor that is made when training starts, and whose state may arrive before that."""
+class BaseCallback:
+    """Follows one job at a time. A subclass calls these steps from its trainer's hooks."""
 
     @public
     def __init__(
@@ -35,147 +39,192 @@ class Observer:
         """`stop=False` only observes. The other options are those of `Monitor`."""
         if every_n_steps is not None:
             check_count("every_n_steps", every_n_steps)
-        self._rule = rule_class(Options.of(options).settings.rule)
-        self._matrix, self._stop, self._every_n_steps = matrix, stop, every_n_steps
-        self._options: dict[str, Any] = dict(options)
-        self._saved: dict[str, Any] | None = None
-        self._copies = KeptCopies()
-        self._rotates = self._failed = False
+        self._matrix, self._stop = matrix, bool(stop)
+        self._every_n_steps = None if every_n_steps is None else int(every_n_steps)
+        self._given = {name: _plain(value) for name, value in options.items()}
+        self._options = Options.of(self._given)
+        self._saved: dict[str, Any] | None = None  # a state that waits for training to start
+        self._run: LiveRun | None = None
+        self._copies = KeptCopies("")
+        self._leads = True  # this process decides, and writes
+        self._rotates = self._failed = self._stop_needs_marker = False
+        self._last_save = 0.0  # the time of the trainer's own latest save
         self._final: Verdict | None = None  # a stop that was acted on
         self.monitor: Monitor | None = None
         self.verdict: Verdict | None = None
 
     @contextmanager
-    def _harmless(self) -> Iterator[None]:
+    def _harmless(self, mistakes_raise: bool = False) -> Iterator[None]:
         try:
             yield
         except Exception as error:
+            if mistakes_raise and isinstance(error, SpecstopError):
+                raise
             if not self._failed:
                 warn(f"the training goes on, but its verdict may be late or missing: {error}")
             self._failed = True
 
-    def _start(self, model: Any, unit: str, plan: Plan, from_zero: bool = False) -> None:
+    def _start(self, model: Any, unit: str, folder: str, from_zero: bool = False) -> None:
         """A mistake in the options raises here, before a fresh job's first step."""
-        saved, self._saved = self._saved or {}, None
-        self._copies, self._final, self.monitor, self.verdict = KeptCopies(), None, None, None
-        with self._harmless() if saved else nullcontext():
-            self.monitor = Monitor(model, self._matrix, unit=unit, **self._options)
-            self.monitor.tracker.from_zero = from_zero
-            if not saved:
-                self.monitor.tracker.rewind(0)
-        with self._harmless():
-            if self.monitor and saved:
-                self._copies.saves = dict(saved.get("saves", {}))
-                self._final = Verdict.from_plain(saved["stop"]) if saved.get("stop") else None
-                self.monitor.load_state_dict(saved)
-            self.verdict = self._current()
-            if self.monitor and (advice := self.monitor.tracker.replay.rule.why_idle(plan)):
-                warn(f"with these settings, no rule can ever decide: {advice}.")
+        self._run = self.monitor = self.verdict = self._final = None
+        self._copies, self._last_save = KeptCopies(folder), 0.0
+        with self._harmless(mistakes_raise=not self._saved):
+            matrix = LiveMatrix(model, self._matrix, self._options, optional=True)
+            self._run = LiveRun(matrix, unit, self._options, from_zero)
+            self.monitor = Monitor._of(self._run)
+            if not self._saved:
+                self._run.rewind(0)
+            self.verdict = self._run.verdict
 
-    def _state(self, record: bool) -> dict[str, Any]:
-        if self._saved or not self.monitor:
+    def _resume(self, time: float, near: list[str]) -> None:
+        """Take up the stored state. `near` are folders that the job may have saved in."""
+        saved, self._saved, self._last_save = self._saved, None, time
+        if not saved:
+            return
+        stop = saved.get("stop")
+        with self._harmless():
+            stop = self._copies.resume(saved, time, near).get("stop") or stop
+        with self._harmless():
+            self._final = Verdict.from_plain(stop) if stop and self._stop else None
+            if self._run:
+                self._run.restore(saved)
+
+    def _announce(self, plan: Plan, saves: bool) -> None:
+        """Warn of a set-up in which nothing can be decided, or nothing kept."""
+        if not (self._run and self._leads):
+            return
+        if self._final:
+            warn("this job had stopped, and trains no further. Pass stop=False to go on.")
+        elif advice := self._run.replay.rule.why_idle(plan):
+            warn(f"with these settings, no rule can ever decide: {advice}.")
+        elif not saves and self._stop:
+            warn("the trainer saves no checkpoints, so a stop can keep only its own weights.")
+        elif self._rotates and URL.match(str(self._copies.folder).replace(":/", "://", 1)):
+            warn("checkpoints that are not on a local disk cannot be kept from rotation.")
+
+    def _state(self, with_metrics: bool) -> dict[str, Any]:
+        if self._saved or not self._run:
             return self._saved or {}
-        stop = self._final.as_plain() if self._final else None
-        return self.monitor.tracker.state(record) | {
-            "saves": dict(self._copies.saves),
-            "stop": stop,
+        folder = self._copies.folder
+        return self._run.state(with_metrics) | {
+            "saves": {str(folder / save.name): save.time for save in self._copies.saves},
+            "kept": self._copies.state(),
+            "stop": self._final.as_plain() if self._final else None,
         }
 
-    def _look(
-        self, position: int, record: Callable[[], TrainingRecord], decides: bool
-    ) -> News | None:
-        """Every rank reads, since that may be a collective gather. One solves and decides."""
+    def _check(self, position: int) -> None:
+        """Every process reads the matrix, since that may be a collective gather."""
         with self._harmless():
-            if not self.monitor:
-                return None
-            tracker = self.monitor.tracker
-            weights = tracker.weights()
-            if decides:
-                known = tracker.history.record
-                with self._harmless():
-                    known = record()
-                verdict = tracker.observe(position, weights, known)
-                return {"verdict": verdict.as_plain(), "figures": self._figures(position)}
+            if self._run:
+                weights = self._run.matrix.read()
+                if self._leads:
+                    self._run.check(position, weights)
+
+    def _decide(self, position: int) -> News | None:
+        """The verdict and the numbers to log, for every process to `_receive`."""
+        with self._harmless():
+            if self._run and self._leads:
+                verdict = self._refresh(self._run)
+                return {"verdict": verdict.as_plain(), "logs": _logs(self._run, position)}
         return None
 
-    def _figures(self, position: int) -> dict[str, float]:
-        assert self.monitor
-        row, verdict = self.monitor.latest, self.monitor.verdict
-        figures = {"stop": float(verdict.should_stop)}
-        if row and row.position == position:
-            figures["phase"] = float(len(row.phase or ""))
-            if row.fit:
-                figures |= {"alpha": row.fit.alpha, "x_min": row.fit.x_min}
-            if row.indicator:
-                figures["indicator"] = row.indicator.value
-            for figure in (*row.figures, *filter(None, [verdict.figure])):
-                figures.setdefault(figure.name, figure.value)
-                figures.setdefault(f"{figure.name}_limit", figure.limit)
-        return {f"specstop/{name}": value for name, value in figures.items()}
+    def _receive(self, news: News | None) -> bool:
+        """Take the leading process's verdict, and say whether the job must end now."""
+        if not news:
+            return False
+        self.verdict = Verdict.from_plain(news["verdict"])
+        if self._stop and self.verdict.should_stop:
+            self._final = self.verdict
+        return self._final is not None
 
-    def _hear(self, news: News | None) -> bool:
-        """Take rank 0's verdict, and say whether the job must end now."""
-        if news:
-            self.verdict = Verdict.from_plain(news["verdict"])
-        ends = bool(news and self._stop and self.verdict and self.verdict.should_stop)
-        self._final = self.verdict if ends else self._final
-        return ends
+    def _refresh(self, run: LiveRun) -> Verdict:
+        """The verdict, among the checkpoints that are on disk now."""
+        run.history.on_disk = self._copies.on_disk() or None
+        verdict, final = run.decide(), self._final
+        if final and not verdict.should_stop:  # a stop that was acted on stands
+            time = None if final.position is None else run.time_of(final.position)
+            same = Decision(final.status, final.reason_code, final.reason, "", time)
+            found = to_verdict(same, final.kept_by or "", run.replay.timeline, run.history)
+            verdict = replace(final, position=found.position, path=found.path)
+            verdict = replace(verdict, checkpoint=found.checkpoint)
+        self.verdict = run.verdict = verdict
+        return verdict
 
-    def _current(self) -> Verdict | None:
-        """The verdict, naming a checkpoint that exists."""
-        verdict = self.monitor.verdict if self.monitor else None
-        verdict = self._final if self._stop and self._final else verdict
-        if not verdict or verdict.position is None or not self.monitor:
-            return verdict
-        timeline, found = self.monitor.tracker.replay.timeline, self._copies.existing()
-        if not found:
-            return verdict
-        wanted = verdict.position - timeline.position(0)
-        path = min(reversed(found), key=lambda path: abs(found[path] - wanted))
-        if abs(found[path] - wanted) > 1e-6:
-            note = f"{timeline.unit.title()} {verdict.position} is not on disk."
-            verdict = replace(verdict, cautions=(*verdict.cautions, note))
-        return replace(verdict, position=timeline.position(found[path], up=True), path=path)
-
-    def _note_save(self, path: str, time: float) -> None:
-        """On the rank that decides, just after the trainer has saved."""
+    def _note_save(self, path: Path, time: float, copy_name: str, by_trainer: bool = True) -> None:
+        """Called just after a checkpoint has been written."""
         with self._harmless():
-            self._copies.saved(path, time)
-            self._protect()
+            if not (self._run and self._leads):
+                return
+            self._copies.add(path, time, copy_name)
+            self._last_save = time if by_trainer else self._last_save
+            self._protect(self._run)
+            self._copies.retire_earlier_start()
 
-    def _protect(self) -> None:
-        if self.monitor and self._rotates:
-            times = list(self._copies.existing().values())
-            timeline, verdict = self.monitor.tracker.replay.timeline, self.monitor.verdict
-            wanted = (
-                []
-                if verdict.should_stop
-                else [*self.monitor.tracker.replay.rule.may_keep(), timeline.now]
-            )
-            if verdict.position is not None:
-                wanted.append(verdict.position - timeline.position(0))
-            self._copies.protect(
-                {min(times[::-1], key=lambda t: abs(t - at)) for at in wanted if times}
-            )
-        self.verdict = self._current()
+    def _take_stock(self, run: LiveRun) -> None:
+        """After a resume. A job that had stopped writes nothing."""
+        if self._final:
+            self._refresh(run)
+        else:
+            self._protect(run)
+
+    def _protect(self, run: LiveRun) -> None:
+        """Copy each checkpoint that a verdict names now, or that a later one may name."""
+        verdict, history = self._refresh(run), run.history
+        saves = history.on_disk or []
+        wanted = [save for save in saves if save.path == verdict.path] + saves[-1:]
+        if saves and not verdict.should_stop:
+            times = [*run.replay.rule.may_keep(), *(c.time for c in history.checkpoints[-1:])]
+            wanted += [nearest(saves, t, limit) for t in times for limit in (t, saves[-1].time)]
+        if saves and history.metric and (best := best_by_metric(history.metric, saves)):
+            wanted.append(best)
+        self._copies.protect({save.time for save in wanted}, self._rotates)
+        self._copies.record(self._last_save)
 
     def _finish(self) -> News | None:
-        """On the rank that decides, when the training has ended."""
+        """The closing verdict. Only the copy that it names is left."""
         with self._harmless():
-            self.verdict = verdict = self._current()
-            if verdict is None or self.monitor is None:
+            if not (self._run and self._leads):
                 return None
+            verdict = self._refresh(self._run)
             self._copies.release(verdict.path)
-            if verdict.should_stop:
-                keep = verdict.path or f"{self.monitor.tracker.unit} {verdict.position} (not saved)"
-                logging.getLogger("specstop").warning(
-                    "specstop: stop; keep %s. %s", keep, verdict.reason
-                )
+            # A job that is requeued from its trainer's latest save must learn of a later stop.
+            stop = verdict.as_plain() if self._final and self._stop_needs_marker else None
+            self._copies.record(self._last_save, ended=True, stop=stop)
+            logger.warning("specstop: %s", _closing_line(verdict, self._run.unit))
             return {"verdict": verdict.as_plain()}
         return None
 
 
+def _plain(value: object) -> object:
+    """An option as JSON can store it."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.item() if hasattr(value, "item") else value
+
+
+def _logs(run: LiveRun, position: int) -> dict[str, float]:
+    row, verdict = run.latest, run.verdict
+    logs = {"stop": float(verdict.should_stop)}
+    if row and row.position == position:
+        logs["phase"] = float(len(row.phase or ""))
+        if row.fit:
+            logs |= {"alpha": row.fit.alpha, "x_min": row.fit.x_min}
+        if row.indicator:
+            logs["indicator"] = row.indicator.value
+        for figure in (*row.figures, *filter(None, [verdict.figure])):
+            logs.setdefault(figure.name, figure.value)
+            logs.setdefault(f"{figure.name}_limit", figure.limit)
+    return {f"specstop/{name}": value for name, value in logs.items()}
+
+
+def _closing_line(verdict: Verdict, unit: str) -> str:
+    answer = "stop" if verdict.should_stop else "no stop"
+    if verdict.position is not None:
+        answer += f"; keep {verdict.path or f'{unit} {verdict.position} (not saved)'}"
+    return f"{answer}. {verdict.reason}"
+
+
 def unit_of(state: Mapping[str, Any] | None) -> str | None:
-    """That of a stored history, which a resumed job keeps to."""
+    """The unit of a stored history, which a resumed job keeps to."""
     lines = (state or {}).get("readings")
     return ("step" if lines[0].get("epoch") is None else "epoch") if lines else None

@@ -4,17 +4,18 @@ import math
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from specstop.history.record import PASSES, TrainingRecord
-from specstop.live.callback import Observer
-from specstop.live.tracker import warn
+from specstop.live.callback import BaseCallback
+from specstop.live.notices import warn
+from specstop.records.meanings import find, find_metric
+from specstop.records.table import Table, plain_name
 from specstop.rules.loss_curve import BINS_AN_EPOCH
 from specstop.rules.rule import Plan
-from specstop.rules.verdict import Verdict
 
 # Lightning comes as two packages, and a Trainer accepts only the Callback of its own.
 if ("pytorch_lightning" in sys.modules and "lightning" not in sys.modules) or not find_spec(
@@ -27,19 +28,22 @@ else:
 __all__ = ["SpecstopCallback"]
 
 
-class SpecstopCallback(Observer, Callback):
-    """Logs the verdict's figures and the training loss, and ends the training on a stop.
+PATIENT_BATCHES = 10  # without a training loss, before a warning
 
-    It looks after each epoch, counted from 0 as Lightning does, or at `every_n_steps`.
+
+class SpecstopCallback(BaseCallback, Callback):
+    """Logs the verdict's numbers and the training loss, and ends the training on a stop.
+
+    It checks after each epoch, counted from 0 as Lightning does, or at `every_n_steps`.
     """
 
-    _last_step = 0
-    _pace = math.inf  # steps in an epoch
-    _sum: Any = 0.0
-    _count = 0
-    _rows: list[list[float]]
-    _stopping = False
-    _pending: float | None = None  # the time of a save that has not been found yet
+    _checked_step = _logger_step = 0
+    _undecided: int | None = None  # a check that waits for this step's validation
+    _moment = 0.0, ""  # the time after the latest batch, and a checkpoint's name for it
+    _sum: Any = 0.0  # of the finite losses in the present bin; tensors, so as not to wait for a GPU
+    _count: Any = 0
+    _batches_without_loss: float = 0
+    _files: dict[str, tuple[int, int, int]]  # Lightning's checkpoints, as they were last seen
 
     @property
     def state_key(self) -> str:
@@ -47,9 +51,7 @@ class SpecstopCallback(Observer, Callback):
 
     def state_dict(self) -> dict[str, Any]:
         with self._harmless():
-            if self.monitor and not self._saved and math.isfinite(self._pace):
-                self.monitor.tracker.history.set_record(self._record())
-            return self._state(record=True)
+            return self._state(with_metrics=True)
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -57,161 +59,221 @@ class SpecstopCallback(Observer, Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # After a resume, or a second call of fit, the history goes on.
-        self._saved = self._state(record=True) if trainer.global_step else None
-        self._last_step, self._rows, self._stopping = trainer.global_step, [], False
-        self._sum, self._count = 0.0, 0
-        self._pace = math.inf
-        if math.isfinite(batches := trainer.num_training_batches):
-            self._pace = max(1, math.ceil(batches / trainer.accumulate_grad_batches))
-        steps = trainer.max_steps if trainer.max_steps > 0 else math.inf
-        epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else math.inf
-        epochs = min(epochs, steps / self._pace) if math.isfinite(self._pace) else epochs
-        steps, every = min(steps, epochs * self._pace), self._every_n_steps
-        plan = Plan(
-            steps / every if every else epochs,
-            epochs,
-            steps,
-            math.inf,
-            "every_n_steps",
-            "the batch size",
-        )
-        savers = [c for c in trainer.checkpoint_callbacks if hasattr(c, "best_k_models")]
-        self._rotates = trainer.is_global_zero and not any(c.save_top_k == -1 for c in savers)
-        self._start(pl_module, "step" if every else "epoch", plan, from_zero=True)
-        self._seen: set[str] = set()
-        self._collect(trainer)
-        if trainer.ckpt_path and os.path.exists(trainer.ckpt_path):
-            self._copies.saves.setdefault(os.fspath(trainer.ckpt_path), self._time(trainer))
-        if self._stop and self._final:
-            warn("this job had stopped, and trains no further. Pass stop=False to go on.")
-            trainer.should_stop = True
+        self._saved = self.state_dict() if trainer.global_step else None
+        self._checked_step, self._undecided = trainer.global_step, None
+        self._sum = self._count = self._batches_without_loss = 0
+        self._leads, self._stop_needs_marker = trainer.is_global_zero, False
+        self._rotates = not any(saver.save_top_k == -1 for saver in _savers(trainer))
+        unit = "step" if self._every_n_steps else "epoch"
+        self._start(pl_module, unit, _folder(trainer), from_zero=True)
+        with self._harmless():
+            self._files = _saved_files(trainer)
+            if trainer.global_step:
+                self._resume_trainer(trainer)
+            self._announce(_plan(trainer, self._every_n_steps), bool(_savers(trainer)))
+        trainer.should_stop |= self._final is not None
+
+    def _resume_trainer(self, trainer: Any) -> None:
+        path = trainer.ckpt_path and Path(trainer.ckpt_path)
+        time, name = self._moment = self._now(trainer)
+        self._resume(time, [str(path.parent)] if path else [])
+        if path and not any(save.time >= time for save in self._copies.saves):
+            self._copies.add(path, time, name)
+        if self._run and self._leads:
+            self._take_stock(self._run)
+
+    def _now(self, trainer: Any) -> tuple[float, str]:
+        loop = trainer.fit_loop
+        epoch = loop.epoch_progress.current.started - 1
+        name = f"epoch={epoch}-step={trainer.global_step}.ckpt"
+        if self._every_n_steps:
+            return float(trainer.global_step), name
+        done = loop.epoch_loop.batch_progress.current.processed / trainer.num_training_batches
+        return float(epoch + (done or 1)), name
+
+    def on_train_batch_start(self, trainer: Any, *batch: Any, **named: Any) -> None:
+        self._act(trainer)  # if the validation that it waited for never came
+        self._find_saves(trainer)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         with self._harmless():
+            # No public attribute gives the loggers' step, which counts batches, not optimisers.
+            self._logger_step = trainer.fit_loop.epoch_loop._batches_that_stepped
+            self._moment = self._now(trainer)
             self._note_loss(trainer, outputs, batch_idx)
+        step, every, done = trainer.global_step, self._every_n_steps, batch_idx + 1
         # While gradients accumulate, several batches end at one step.
-        step, every = trainer.global_step, self._every_n_steps
-        if every and step // every > self._last_step // every:
-            self._last_step = step
-            self._update(trainer, step)
-        elif not every and batch_idx + 1 == trainer.num_training_batches:
-            self._update(trainer, trainer.current_epoch)  # before any save at this step
+        if every and step // every > self._checked_step // every:
+            self._checked_step = self._undecided = step
+        elif not every and done == trainer.num_training_batches:
+            self._undecided = trainer.current_epoch
+        else:
+            return
+        self._check(self._undecided)  # before any save at this step
+        if not _may_validate(trainer, done):
+            self._act(trainer)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if _is_fitting(trainer):
+            self._find_saves(trainer)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if not _is_fitting(trainer):
+            return
+        with self._harmless():
+            run, wanted = self._run, self._options.record.metric
+            if run and run.reads_validation:
+                table = _logged(trainer)
+                if name := find_metric(table, wanted):
+                    run.add_evaluation(name, self._moment[0], table.columns[name].values[0])
+                elif wanted:
+                    run.warn_once(f"the validation logs no {wanted}.")
+        self._act(trainer)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._find_saves(trainer)
         # A stream's epochs show only here. This is also called when a stop cuts one short.
         cut_short = trainer.should_stop or trainer.global_step == trainer.max_steps
-        if not self._every_n_steps and math.isinf(self._pace) and not cut_short:
-            self._update(trainer, trainer.current_epoch)
-
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        """The file is not there yet, so it is looked for at the next hook."""
-        self._collect(trainer)
-        self._pending = self._time(trainer)
-
-    def on_train_batch_start(self, trainer: Any, *batch: Any, **named: Any) -> None:
-        if self._pending is not None:
-            self._collect(trainer)
+        if not self._every_n_steps and math.isinf(trainer.num_training_batches) and not cut_short:
+            self._undecided = trainer.current_epoch
+            self._check(trainer.current_epoch)
+        self._act(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._collect(trainer)
-        if self._stopping:
+        self._find_saves(trainer)
+        if self._stop_needs_marker:
             with self._harmless():
-                self._save(trainer)
-        if news := trainer.strategy.broadcast(self._finish() if trainer.is_global_zero else None):
-            self.verdict = Verdict.from_plain(news["verdict"])
-
-    def _time(self, trainer: Any) -> float:
-        if self._every_n_steps:
-            return float(trainer.global_step)
-        progress = trainer.fit_loop.epoch_progress.current
-        done = (
-            trainer.fit_loop.epoch_loop.batch_progress.current.processed
-            / trainer.num_training_batches
-        )
-        return float(progress.started - 1 + (done or 1))
-
-    def _collect(self, trainer: Any) -> None:
-        """Note what Lightning's own checkpoint callbacks have written since the last time."""
-        time, self._pending = self._pending, None
+                self._save_stop(trainer)
         with self._harmless():
-            for saver in trainer.checkpoint_callbacks:
-                for path in (
-                    *getattr(saver, "best_k_models", ()),
-                    getattr(saver, "best_model_path", ""),
-                ):
-                    if os.path.exists(path) and path not in self._seen:
-                        self._seen.add(path)
-                        if time is not None and trainer.is_global_zero:
-                            self._note_save(path, time)
+            if self._run and not self._final:
+                self._run.add_waiting_losses(until=self._moment[0])
+                history = self._run.history
+                history.set_record(replace(history.record, finished=True))
+        self._receive(trainer.strategy.broadcast(self._finish()))
 
-    def _save(self, trainer: Any) -> None:
-        """Unless Lightning has saved this very moment, with the stop in it."""
-        time = self._time(trainer)
-        if trainer.strategy.broadcast(time in self._copies.existing().values()):
+    def _find_saves(self, trainer: Any) -> None:
+        """No hook follows a save, and none at all is called under `save_weights_only`.
+
+        So each hook that follows a chance to save looks for a file that is new or rewritten.
+        """
+        with self._harmless():
+            if self._leads:
+                before, self._files = self._files, _saved_files(trainer)
+                if new := [path for path, seen in self._files.items() if before.get(path) != seen]:
+                    self._note_save(Path(new[0]), *self._moment)
+
+    def _save_stop(self, trainer: Any) -> None:
+        """Unless Lightning has saved these very weights."""
+        time, name = self._moment
+        if trainer.strategy.broadcast(time == self._last_save):
             return
-        folder = getattr(trainer.checkpoint_callback, "dirpath", None)
-        epoch = trainer.fit_loop.epoch_progress.current.started - 1
-        name = f"epoch={epoch}-step={trainer.global_step}.ckpt"
-        path = os.path.join(folder or os.path.join(trainer.default_root_dir, "checkpoints"), name)
+        path = os.path.join(_folder(trainer), name)
+        if trainer.strategy.broadcast(os.path.exists(path)):  # another job's
+            path = trainer.strategy.broadcast(path.replace(".ckpt", f"-{self._copies.job}.ckpt"))
         trainer.save_checkpoint(path)
-        if trainer.is_global_zero:
-            self._note_save(path, time)
+        self._note_save(Path(path), time, name, by_trainer=False)
 
     def _note_loss(self, trainer: Any, outputs: Any, index: int) -> None:
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if loss is None:
+        if not (self._run and self._leads) or (loss := self._loss(trainer, outputs)) is None:
             return
-        self._sum, self._count = self._sum + loss.detach().float().mean(), self._count + 1
+        self._sum += loss.nan_to_num(0, 0, 0)
+        self._count += loss.isfinite().int()
         batches, gathered = trainer.num_training_batches, trainer.accumulate_grad_batches
-        every = gathered * (
-            trainer.log_every_n_steps
-            if math.isinf(batches)
-            else math.ceil(self._pace / BINS_AN_EPOCH)
-        )
-        if (index + 1) % max(every, 1) and index + 1 != batches:
+        stream = math.isinf(batches)
+        steps = trainer.log_every_n_steps if stream else math.ceil(_pace(trainer) / BINS_AN_EPOCH)
+        if (index + 1) % max(steps * gathered, 1) and index + 1 != batches:
             return
         # Lightning hands over the loss divided by the batches that it accumulates.
-        mean = float(self._sum) / self._count * gathered
-        self._sum, self._count = 0.0, 0
-        rate = (
-            float(trainer.optimizers[0].param_groups[0]["lr"]) if trainer.optimizers else math.nan
-        )
-        passes = trainer.current_epoch + (index + 1) / batches
-        self._rows.append([trainer.global_step, passes, mean, rate])
+        mean, self._sum, self._count = float(self._sum / self._count) * gathered, 0, 0
+        groups = trainer.optimizers[0].param_groups if trainer.optimizers else [{}]
+        rate = float(groups[0].get("lr", math.nan))
+        passes = None if stream else trainer.current_epoch + (index + 1) / batches
+        self._run.add_loss(mean, trainer.global_step, passes, rate)
         self._log(trainer, {"specstop/train_loss": mean, "specstop/learning_rate": rate})
 
-    def _record(self) -> TrainingRecord:
-        assert self.monitor
-        record, rows = self.monitor.tracker.history.record, np.array(self._rows).reshape(-1, 4)
-        self._rows = []
-        if math.isinf(self._pace):  # a stream's rows have only their epoch
-            for epoch in np.unique(rows[:, PASSES]):
-                own = rows[:, PASSES] == epoch
-                rows[own, PASSES] = (
-                    np.nan
-                    if self._every_n_steps
-                    else epoch + np.arange(1, own.sum() + 1) / own.sum()
-                )
-        return record.continued(len(record), rows)
+    def _loss(self, trainer: Any, outputs: Any) -> Any:
+        """What `training_step` returned or, as under manual optimisation, logged."""
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if loss is None and not trainer.lightning_module.automatic_optimization:
+            logged = {plain_name(name): value for name, value in trainer.callback_metrics.items()}
+            name = find(_logged(trainer), "loss", None)
+            loss = None if name is None or name.endswith("_epoch") else logged[name]
+        if loss is not None:
+            self._batches_without_loss = math.inf
+            return loss.detach().float().mean()
+        self._batches_without_loss += 1
+        if self._batches_without_loss == min(PATIENT_BATCHES, trainer.num_training_batches):
+            warn("there is no training loss: return it from training_step, or log it as 'loss'.")
+        return None
 
-    def _log(self, trainer: Any, figures: dict[str, float]) -> None:
-        """At the step that Lightning's own rows have: the last one, counted from 0."""
+    def _log(self, trainer: Any, numbers: dict[str, float]) -> None:
         for logger in trainer.loggers:
-            logger.log_metrics(
-                figures | {"epoch": trainer.current_epoch}, max(0, trainer.global_step - 1)
-            )
+            logger.log_metrics(numbers | {"epoch": trainer.current_epoch}, self._logger_step)
 
-    def _update(self, trainer: Any, position: int) -> None:
-        news = trainer.strategy.broadcast(
-            self._look(position, self._record, trainer.is_global_zero)
-        )
-        self._rows = []
-        if self._hear(news):
-            trainer.should_stop = self._stopping = True
+    def _act(self, trainer: Any) -> None:
+        position, self._undecided = self._undecided, None
+        if position is None:
+            return
+        news = trainer.strategy.broadcast(self._decide(position))
+        if self._receive(news):
+            trainer.should_stop = self._stop_needs_marker = True
         with self._harmless():
-            if trainer.is_global_zero:
-                self._protect()
             if news:
-                self._log(trainer, news["figures"])
+                self._log(trainer, news["logs"])
+
+
+def _is_fitting(trainer: Any) -> bool:
+    return bool(trainer.state.fn == "fit" and not trainer.sanity_checking)
+
+
+def _may_validate(trainer: Any, done: int) -> bool:
+    """Whether Lightning may validate after so many batches of this epoch."""
+    if not trainer.enable_validation:
+        return False
+    every = trainer.val_check_batch
+    return done == trainer.num_training_batches or not every or done % every == 0
+
+
+def _logged(trainer: Any) -> Table:
+    numbers = {name: float(value) for name, value in trainer.callback_metrics.items()}
+    return Table.of("Lightning's log", [numbers])
+
+
+def _savers(trainer: Any) -> list[Any]:
+    return [saver for saver in trainer.checkpoint_callbacks if hasattr(saver, "best_k_models")]
+
+
+def _folder(trainer: Any) -> str:
+    named = getattr(trainer.checkpoint_callback, "dirpath", None)
+    return str(named or os.path.join(trainer.default_root_dir, "checkpoints"))
+
+
+def _saved_files(trainer: Any) -> dict[str, tuple[int, int, int]]:
+    """The files that each ModelCheckpoint may have just written, with last.ckpt at the end."""
+    savers, found = _savers(trainer), {}
+    paths = [path for saver in savers for path in (*saver.best_k_models, saver.best_model_path)]
+    for path in (*paths, *(saver.last_model_path for saver in savers)):
+        with suppress(OSError):
+            stat = os.stat(path)
+            found[path] = stat.st_ino, stat.st_size, stat.st_mtime_ns
+    return found
+
+
+def _pace(trainer: Any) -> float:
+    """Steps in an epoch."""
+    if math.isinf(batches := trainer.num_training_batches):
+        return math.inf
+    return max(1, math.ceil(batches / trainer.accumulate_grad_batches))
+
+
+def _plan(trainer: Any, every: int | None) -> Plan:
+    steps = trainer.max_steps if trainer.max_steps > 0 else math.inf
+    epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else math.inf
+    if math.isfinite(pace := _pace(trainer)):
+        epochs = min(epochs, steps / pace)
+    steps = min(steps, epochs * pace)
+    evaluations = math.inf if trainer.enable_validation else 0
+    checks = steps / every if every else epochs
+    return Plan(checks, epochs, steps, evaluations, "every_n_steps", "the batch size")

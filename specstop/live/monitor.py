@@ -1,15 +1,14 @@
 """Monitor: the verdict from inside a training loop."""
 
-import warnings
 from collections.abc import Mapping
-from typing import Any, SupportsFloat, Unpack
+from typing import Any, Self, SupportsFloat, Unpack
 
 from specstop.analysis.options import Options
 from specstop.analysis.results import Checkpoint
 from specstop.errors import OptionError
 from specstop.keywords import MonitorOptions, public
-from specstop.live.losses import Losses
-from specstop.live.tracker import Tracker
+from specstop.live.live_matrix import LiveMatrix
+from specstop.live.live_run import LiveRun
 from specstop.rules.verdict import Verdict
 from specstop.settings import check_count
 from specstop.weights.selection import MatrixInfo
@@ -33,24 +32,28 @@ class Monitor:
         checked = Options.of(options)
         if unit not in ("epoch", "step"):
             raise OptionError(f"unit is {unit!r}.", "choose epoch or step.")
-        self.tracker = Tracker(model, matrix, unit, checked.settings.patience, checked)
-        self._losses = Losses(unit, checked.record.steps_per_epoch)
-        for note in self.tracker.notes:
-            warnings.warn(note, stacklevel=2)
+        self._run = LiveRun(LiveMatrix(model, matrix, checked, optional=False), unit, checked)
+
+    @classmethod
+    def _of(cls, run: LiveRun) -> Self:
+        """The Monitor that a callback shows."""
+        monitor = cls.__new__(cls)
+        monitor._run = run
+        return monitor
 
     @property
     def matrix(self) -> MatrixInfo:
-        """What is read."""
-        return self.tracker.matrix
+        """The matrix that is followed."""
+        return self._run.matrix.info
 
     @property
     def verdict(self) -> Verdict:
-        return self.tracker.verdict
+        return self._run.verdict
 
     @property
     def latest(self) -> Checkpoint | None:
         """The last position's row, as in a scan."""
-        return self.tracker.latest
+        return self._run.latest
 
     def record(
         self,
@@ -64,26 +67,30 @@ class Monitor:
 
         Without `step` or `passes`, the losses are spread evenly up to the next `update`.
         """
-        self._losses.add(loss, step, passes, learning_rate)
+        self._run.add_loss(loss, step, passes, learning_rate)
 
-    def update(self, position: int) -> Verdict:
+    def update(self, position: int, *, validation: SupportsFloat | None = None) -> Verdict:
         """Read the matrix, and return the verdict so far.
 
+        `validation` is the validation loss at this position, or the value of the option `metric`.
         A position that is not past the last one replaces the history from there on. If the
         matrix is sharded, every process must call this.
         """
         if isinstance(position, float) and position % 1 == 0:
             position = int(position)
         check_count("position", position, least=0)
-        tracker, weights = self.tracker, self.tracker.weights()
-        tracker.rewind(position)
-        record = self._losses.joined_to(tracker.history.record, *tracker.span_to(position))
-        return tracker.observe(int(position), weights, record)
+        run, position = self._run, int(position)
+        weights = run.matrix.read()
+        run.rewind(position)
+        if validation is not None:
+            name = run.options.record.metric or "val_loss"
+            run.add_evaluation(name, run.time_of(position), validation)
+        run.check(position, weights)
+        return run.decide()
 
     def state_dict(self) -> dict[str, Any]:
         """The history as plain lists and numbers: the lines of a spectrum log."""
-        return self.tracker.state() | self._losses.state()
+        return self._run.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.tracker.restore(state)
-        self._losses.restore(state)
+        self._run.restore(state)

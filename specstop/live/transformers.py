@@ -3,52 +3,51 @@
 import gc
 import math
 import os
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch.distributed
 from transformers import Trainer, TrainerCallback
+from transformers.trainer_utils import SaveStrategy
 from transformers.utils import is_torch_xla_available
 
-from specstop.history.record import TrainingRecord
-from specstop.live.callback import News, Observer, unit_of
-from specstop.live.tracker import warn
+from specstop.analysis.logged_metric import metric_in
+from specstop.live.callback import BaseCallback, News, unit_of
 from specstop.records import trainer_state
 from specstop.records.alignment import Alignment
+from specstop.records.meanings import find_metric
 from specstop.records.metrics_log import MetricsLog
-from specstop.records.options import RecordOptions
 from specstop.rules.phases import MIN_CHECKPOINTS
 from specstop.rules.rule import Plan
-from specstop.rules.verdict import Verdict
 
 __all__ = ["SpecstopCallback"]
 
 
-class SpecstopCallback(Observer, TrainerCallback):
-    """Logs the verdict's figures, and ends the training on a stop.
+class SpecstopCallback(BaseCallback, TrainerCallback):
+    """Logs the verdict's numbers, and ends the training on a stop.
 
-    It looks where the Trainer saves. If that is by steps and rare, it looks after each epoch.
+    It checks where the Trainer saves. If that is by steps and rare, it checks after each epoch.
     `every_n_steps` overrides both.
     """
 
-    _steps: int | None = None
-    _due: int | None = None  # a look that waits for this step's loss to be logged
+    _steps: int | None = None  # between two checks; None for an epoch
+    _due: int | None = None  # a check that waits for this step's loss to be logged
+    _undecided: int | None = None  # a check that waits for this step's evaluation
     _epochs = 0  # that are done
     _trainer: Any = None
-    _held = False
+    _training = _held = False
+    _save_strategy: Any = None  # the user's, while a stop overrides it
 
     def state(self) -> dict[str, Any]:
-        """What goes into trainer_state.json, where the training record is already."""
-        options = {
-            name: os.fspath(value) if isinstance(value, os.PathLike) else value
-            for name, value in self._options.items()
-        }
+        """What goes into trainer_state.json, which has the losses and evaluations already."""
         own = {"matrix": self._matrix, "stop": self._stop, "every_n_steps": self._every_n_steps}
-        return {"args": own | options, "attributes": {"_saved": self._state(record=False)}}
+        return {"args": own | self._given, "attributes": {"_saved": self._state(False)}}
 
     @property
     def _key(self) -> str:
         """Not the class's name, under which the Trainer would replace this object on a resume."""
-        return f"specstop({self._matrix or ''}, {self._rule.name})"
+        return f"specstop({self._matrix or ''}, {self._options.settings.rule})"
 
     def _stored(self, state: Any) -> dict[str, Any] | None:
         """Our own entry, or else one for this matrix: of another rule, or of the first release."""
@@ -62,66 +61,81 @@ class SpecstopCallback(Observer, TrainerCallback):
             del stored[type(self).__name__]
         return own[-1] if own else None
 
+    def _store(self, state: Any) -> None:
+        with self._harmless():
+            if self._leads:
+                state.stateful_callbacks[self._key] = self.state()
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._saved, self._due, self._epochs = None, None, math.floor((state.epoch or 0) + 1e-6)
+        self._saved = self._due = self._undecided = None
+        self._epochs, self._leads = math.floor((state.epoch or 0) + 1e-6), args.process_index == 0
+        self._training, self._rotates = True, bool(args.save_total_limit)
         with self._harmless():
             self._saved = self._stored(state) if state.global_step else None
             self._trainer = _trainer_of(state)
-        endless = state.num_train_epochs > trainer_state.ENDLESS
-        saves = int(state.save_steps) if args.save_strategy == "steps" else 0
-        epochs = math.inf if endless else state.num_train_epochs
-        often = saves and (endless or state.max_steps // saves >= min(MIN_CHECKPOINTS, epochs + 1))
-        self._steps = self._every_n_steps or (saves if often else None)
-        if (unit := unit_of(self._saved)) and not self._every_n_steps:
-            self._steps = (saves or int(state.save_steps)) if unit == "step" else None
-        self._rotates = bool(args.save_total_limit) and args.should_save
-        logs = state.max_steps / state.logging_steps if args.logging_strategy == "steps" else None
-        plan = Plan(
-            state.max_steps // self._steps if self._steps else epochs,
-            epochs,
-            (epochs if args.logging_strategy == "epoch" else 0) if logs is None else logs,
-            math.inf,
-            "save_steps or every_n_steps",
-            "logging_steps",
-        )
-        self._start(kwargs["model"], "step" if self._steps else "epoch", plan)
+            self._steps = self._every_n_steps or _steps_between_checks(args, state, self._saved)
+        self._start(kwargs["model"], "step" if self._steps else "epoch", args.output_dir)
         with self._harmless():
-            if state.global_step and self.monitor:
-                self._resume(args, state)
-        if self._stop and self._final:
+            if state.global_step:
+                self._resume_trainer(args, state)
+            self._announce(_plan(args, state, self._steps), args.save_strategy != "no")
+        self._store(state)
+        if self._final:
             self._hold(control)
 
-    def _resume(self, args: Any, state: Any) -> None:
-        assert self.monitor
-        tracker = self.monitor.tracker
-        tracker.history.set_record(self._record(state))
-        self._copies.saves[self._path(args, state)] = self._time(state)
-        self.verdict = self._current()
+    def _resume_trainer(self, args: Any, state: Any) -> None:
+        saved, given = self._saved or {}, args.resume_from_checkpoint
+        if _is_stream(state) and not self._steps and saved.get("readings"):
+            self._epochs = saved["readings"][-1]["position"]
+        self._resume(self._time(state), [os.path.dirname(given)] if isinstance(given, str) else [])
+        if path := self._checkpoint(state, saved.get("kept", {}).get("job", "")):
+            self._copies.add(path, self._time(state), path.name)
+        self._read_log(state)
+        if self._run and self._leads:
+            self._take_stock(self._run)
+
+    def _checkpoint(self, state: Any, job: str) -> Path | None:
+        """The folder in which this job saved this step. A callback is not told the path."""
+        name = f"checkpoint-{state.global_step}/trainer_state.json"
+        for root in self._copies.roots:
+            for file in (*root.glob(name), *root.glob(f"run-*/{name}")):  # the latter in a search
+                if job.encode() in file.read_bytes():
+                    return file.parent
+        return None
 
     def _hold(self, control: Any) -> None:
-        """End a requeued job. The Trainer heeds a stop only after a step, so it gets no batch."""
-        warn("this job had stopped, and trains no further. Pass stop=False to go on.")
+        """End a requeued job. No hook serves: the Trainer heeds a stop only after a step."""
         control.should_training_stop = True
         with self._harmless():
             self._trainer.get_batch_samples = lambda *_: ([], None)
             self._held = True
 
     def _time(self, state: Any) -> float:
-        endless = state.num_train_epochs > trainer_state.ENDLESS
-        return float(state.global_step if self._steps else self._epochs if endless else state.epoch)
+        if self._steps:
+            return float(state.global_step)
+        return float(self._epochs if _is_stream(state) else state.epoch)
 
-    def _record(self, state: Any) -> TrainingRecord:
-        assert self.monitor
-        table = trainer_state.read("the Trainer's log", vars(state) | {"global_step": 0})
-        log, pace = MetricsLog.of([table], RecordOptions()), self._options.get("steps_per_epoch")
-        return Alignment(log, self.monitor.tracker.unit, (), pace).record()
+    def _read_log(self, state: Any, at_end: bool = False) -> None:
+        """Take the losses and evaluations from the Trainer's log, as `scan` does."""
+        with self._harmless():
+            if not (self._run and self._leads):
+                return
+            options = self._options.record
+            log = MetricsLog.of([trainer_state.read("the Trainer's log", vars(state))], options)
+            aligned = Alignment(log, self._run.unit, (), options.steps_per_epoch)
+            self._run.history.set_record(replace(aligned.record(), finished=at_end))
+            if self._run.reads_validation and (name := find_metric(log.table, options.metric)):
+                self._run.set_metric(metric_in(aligned, name, options.metric_goal))
+            elif options.metric and any(name.startswith("eval_") for name in log.table.columns):
+                self._run.warn_once(f"the Trainer's evaluations have no {options.metric}.")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        whole = math.isclose(state.epoch, round(state.epoch), abs_tol=1e-9)
+        self._act(args, state, control)  # if the evaluation that it waited for never came
         if self._steps:
-            self._due = None if state.global_step % self._steps else state.global_step
-        elif whole and state.num_train_epochs < trainer_state.ENDLESS:
-            # Now, and not at the epoch's end, so that a save at this step holds the look.
+            due = not state.global_step % self._steps or state.global_step == state.max_steps
+            self._due = state.global_step if due else None
+        elif _ends_epoch(state) and not _is_stream(state):
+            # Now, and not at the epoch's end, so that a save at this step holds the check.
             self._due = self._epochs = round(state.epoch)
         if not control.should_log:
             self._update(args, state, control)
@@ -130,57 +144,111 @@ class SpecstopCallback(Observer, TrainerCallback):
         if "loss" in (kwargs.get("logs") or {}):
             self._update(args, state, control)
 
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._training:  # not for an evaluation outside of training
+            self._read_log(state)
+            self._act(args, state, control)
+
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._held:
             control.should_save = control.should_evaluate = control.should_log = False
             return
         # A stream's epochs show only here. This is also called when a stop cuts one short.
-        endless = state.num_train_epochs > trainer_state.ENDLESS
-        if endless and not self._steps and not control.should_training_stop:
+        if _is_stream(state) and not self._steps and not control.should_training_stop:
             self._due = self._epochs = self._epochs + 1
         self._update(args, state, control)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if state.is_world_process_zero:
-            self._note_save(self._path(args, state), self._time(state))
-            with self._harmless():
-                state.stateful_callbacks[self._key] = self.state()
-
-    def _path(self, args: Any, state: Any) -> str:
-        return os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
+        self._restore_save_strategy(args)
+        with self._harmless():
+            if self._leads and (path := self._checkpoint(state, self._copies.job)):
+                self._note_save(path, self._time(state), path.name)
+        self._store(state)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._restore_save_strategy(args)
         if self._held:
             del self._trainer.get_batch_samples
-        self._held, self._trainer = False, None
-        if news := _from_rank_0(self._finish() if state.is_world_process_zero else None, args):
-            self.verdict = Verdict.from_plain(news["verdict"])
+        self._training, self._held, self._trainer = False, False, None
+        self._read_log(state, at_end=True)
+        self._receive(_from_rank_0(self._finish(), args))
 
     def _update(self, args: Any, state: Any, control: Any) -> None:
         position, self._due = self._due, None
         if position is None:
             return
-        news = self._look(position, lambda: self._record(state), state.is_world_process_zero)
-        news = _from_rank_0(news, args)
-        if self._hear(news):
-            control.should_training_stop = True
-            # A Trainer that saves by epochs does so once the stop has ended this one.
-            control.should_save |= args.save_strategy != "epoch"
+        self._read_log(state)
+        self._check(position)
+        self._store(state)
+        self._undecided = position
+        at_epoch = args.eval_strategy == "epoch" and _ends_epoch(state)
+        if not (control.should_evaluate or at_epoch):
+            self._act(args, state, control)
+
+    def _act(self, args: Any, state: Any, control: Any) -> None:
+        position, self._undecided = self._undecided, None
+        if position is None:
+            return
+        news = _from_rank_0(self._decide(position), args)
+        if self._receive(news):
+            self._end_and_save(args, control)
+        self._store(state)
         with self._harmless():
-            if state.is_world_process_zero:
-                self._protect()
-                state.stateful_callbacks[self._key] = self.state()
             if news:
-                logs = news["figures"] | {"epoch": state.epoch}
+                logs = news["logs"] | {"epoch": state.epoch}
                 state.log_history.append(logs | {"step": state.global_step})
-                if self._trainer:
-                    self._trainer.callback_handler.call_event(
-                        "on_log", args, state, control, logs=logs
-                    )
+                handler = self._trainer.callback_handler
+                handler.call_event("on_log", args, state, control, logs=logs)
+
+    def _end_and_save(self, args: Any, control: Any) -> None:
+        control.should_training_stop = True
+        # A Trainer that saves by epochs does so once the stop has ended this one.
+        control.should_save |= args.save_strategy != "epoch"
+        if args.save_strategy == "best":  # it overwrites should_save after the last hook
+            self._save_strategy, args.save_strategy = args.save_strategy, SaveStrategy.STEPS
+
+    def _restore_save_strategy(self, args: Any) -> None:
+        args.save_strategy, self._save_strategy = self._save_strategy or args.save_strategy, None
+
+
+def _is_stream(state: Any) -> bool:
+    return bool(state.num_train_epochs > trainer_state.ENDLESS)
+
+
+def _ends_epoch(state: Any) -> bool:
+    return math.isclose(state.epoch, round(state.epoch), abs_tol=1e-9)
+
+
+def _steps_between_checks(args: Any, state: Any, saved: dict[str, Any] | None) -> int | None:
+    if unit := unit_of(saved):
+        return int(state.save_steps) if unit == "step" else None
+    if args.save_strategy != "steps":
+        return None
+    enough = min(MIN_CHECKPOINTS, state.num_train_epochs + 1)
+    often = _is_stream(state) or state.max_steps // state.save_steps >= enough
+    return int(state.save_steps) if often else None
+
+
+def _plan(args: Any, state: Any, steps: int | None) -> Plan:
+    epochs = math.inf if _is_stream(state) else state.num_train_epochs
+
+    def count(strategy: str, every: float) -> float:
+        if strategy == "steps":
+            return float(state.max_steps / every)
+        return epochs if strategy == "epoch" else 0
+
+    return Plan(
+        state.max_steps // steps if steps else epochs,
+        epochs,
+        count(args.logging_strategy, state.logging_steps),
+        count(args.eval_strategy, state.eval_steps),
+        "save_steps or every_n_steps",
+        "logging_steps",
+    )
 
 
 def _trainer_of(state: Any) -> Any:
-    """A callback is not handed its Trainer, and `on_log` comes too late to reach the loggers."""
+    """No hook hands a callback its Trainer, and ours is called too late to reach the loggers."""
     trainers = (owner for owner in gc.get_objects() if issubclass(type(owner), Trainer))
     return next((trainer for trainer in trainers if getattr(trainer, "state", None) is state), None)
 

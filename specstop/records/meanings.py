@@ -88,6 +88,7 @@ def by_split(table: Table, positions: Iterable[str | None]) -> None:
 def higher_is_better(name: str, goal: str | None) -> bool:
     if goal:
         return goal == "max"
+    name = plain_name(name)
     words = name.split("_")
     if "loss" in name or any(re.fullmatch(LOWER, word) for word in words):
         return False

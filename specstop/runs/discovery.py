@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from specstop.errors import RunError
+from specstop.runs.kept import KEPT, OLD_KEPT
 from specstop.runs.limits import FOLDER_DEPTH
 from specstop.runs.options import ReadOptions
 from specstop.runs.positions import SUFFIX, Counters, from_name, from_regex, spelled_out, stem
@@ -30,8 +31,7 @@ from specstop.runs.storage import FileInfo, Location, cause
 CHECKPOINT_FOLDER = re.compile(
     r"(check_?point|ckpt|chkpt|snapshot|save|model|state)?[-_]?\d+", re.I
 )
-KEPT = "specstop-kept"  # where the callbacks keep a checkpoint from rotation
-NOT_SEARCHED = (KEPT, "site-packages", "node_modules", "__pycache__")
+NOT_SEARCHED = (KEPT, OLD_KEPT, "site-packages", "node_modules", "__pycache__")
 SIDE_FILES = ("config.json", "adapter_config.json", "trainer_state.json")
 
 

@@ -119,5 +119,20 @@ def test_one_added_call_gives_it_the_training_loss_through_a_resume(first):
     assert (monitor.verdict.reason_code, monitor.verdict.position, epoch) == (
         "memorising",
         1 + first,
-        1 + first,
+        2 + first,
     )
+
+
+def test_a_validation_metric_picks_the_position_through_a_resume_and_a_rewind():
+    model, options = Planted(), {"rule": "validation", "patience": 2, "metric": "Val/Accuracy"}
+    monitor = specstop.Monitor(model, **options)
+    for epoch, accuracy in [(1, 0.5), (2, 0.6), (3, 0.9), (3, 0.55), (4, float("nan"))]:
+        state, monitor = (
+            json.dumps(monitor.state_dict(), allow_nan=False),
+            specstop.Monitor(model, **options),
+        )
+        monitor.load_state_dict(json.loads(state))
+        model.plant(epoch)
+        verdict = monitor.update(epoch, validation=accuracy)
+        assert verdict.should_stop == (epoch == 4)
+    assert (verdict.position, verdict.kept_by) == (2, "validation")

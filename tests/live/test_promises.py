@@ -1,4 +1,4 @@
-"""The four promises of docs/live.md, in the real frameworks.
+"""The promises of docs/live.md, in the real frameworks.
 
 With MEMORISING, the loss drops at each new pass, so epoch 2 is the one to keep.
 """
@@ -8,27 +8,14 @@ import warnings
 from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
 import specstop
 from specstop.live import lightning, transformers
-from specstop.live.tracker import Tracker
+from specstop.live.live_run import LiveRun
 from tests.support import trainers
+from tests.support.trainers import MEMORISING, batches_in, memorising_trainer
 
-MEMORISING = {"batches": 8, "drop": 0.4}
 BY_STEPS = {"save_strategy": "steps", "save_steps": 4}
-
-
-def hugging_face(folder, callback, resume=None, **arguments):
-    defaults = MEMORISING | {"num_train_epochs": 12, "logging_steps": 1}
-    return trainers.hugging_face(folder, callback, resume, **defaults | arguments)
-
-
-def batches_in(path):
-    if path.endswith(".ckpt"):
-        return int(torch.load(path, weights_only=True)["state_dict"]["net.batches"])
-    return int(load_file(f"{path}/model.safetensors")["batches"])
 
 
 def ours(caught):
@@ -47,27 +34,27 @@ def ours(caught):
 )
 def test_a_trainer_keeps_the_checkpoint_and_stops_where_the_replay_does(saving, tmp_path):
     observer = transformers.SpecstopCallback(stop=False)
-    hugging_face(tmp_path / "whole", observer, **saving)
+    memorising_trainer(tmp_path / "whole", observer, **saving)
     replayed = specstop.scan(tmp_path / "whole").verdict
     callback = transformers.SpecstopCallback()
-    trainer = hugging_face(tmp_path / "run", callback, save_total_limit=1, **saving)
+    trainer = memorising_trainer(tmp_path / "run", callback, save_total_limit=1, **saving)
     assert callback.verdict.reason_code == replayed.reason_code == "memorising"
     assert batches_in(callback.verdict.path) == batches_in(f"{tmp_path}/whole/{replayed.path}") < 40
     assert observer.verdict.known_at == callback.verdict.known_at
     last = tmp_path / f"run/checkpoint-{trainer.state.global_step}"
     assert trainer.state.global_step in (replayed.known_at, 8 * replayed.known_at) and last.exists()
-    assert len(list(tmp_path.glob("run/specstop-kept/*"))) <= 1
+    assert len(list(tmp_path.glob("run/_specstop/*/checkpoint-*"))) <= 1
 
     requeued = transformers.SpecstopCallback()
     with pytest.warns(UserWarning, match="stop=False"):
-        again = hugging_face(tmp_path / "run", requeued, last, save_total_limit=1, **saving)
+        again = memorising_trainer(tmp_path / "run", requeued, last, save_total_limit=1, **saving)
     assert int(again.model.batches) == again.state.global_step == trainer.state.global_step
     assert requeued.verdict.path == callback.verdict.path and Path(callback.verdict.path).exists()
 
 
 def test_a_stop_before_the_first_save_saves(tmp_path):
     callback = transformers.SpecstopCallback()
-    trainer = hugging_face(tmp_path, callback, save_strategy="steps", save_steps=500)
+    trainer = memorising_trainer(tmp_path, callback, save_strategy="steps", save_steps=500)
     assert batches_in(callback.verdict.path) == trainer.state.global_step < 96
 
 
@@ -84,17 +71,19 @@ def test_a_plateau_is_a_stop_whose_checkpoint_survives(tmp_path, monkeypatch):
 
 
 def test_the_users_word_holds_through_a_resume(tmp_path):
-    first = hugging_face(tmp_path, transformers.SpecstopCallback())
+    first = memorising_trainer(tmp_path, transformers.SpecstopCallback())
     callback = transformers.SpecstopCallback(stop=False)
     resume = tmp_path / f"checkpoint-{first.state.global_step}"
-    trainer = hugging_face(tmp_path, callback, resume, restore_callback_states_from_checkpoint=True)
+    trainer = memorising_trainer(
+        tmp_path, callback, resume, restore_callback_states_from_checkpoint=True
+    )
     assert (trainer.state.global_step, callback.verdict.position) == (96, 2)
 
 
 def test_resumes_lose_no_epoch_and_count_none_that_was_cut(tmp_path):
     def looks(resume=None, **arguments):
         callback = transformers.SpecstopCallback(stop=False)
-        hugging_face(tmp_path, callback, resume, save_strategy="steps", **arguments)
+        memorising_trainer(tmp_path, callback, resume, save_strategy="steps", **arguments)
         return [line["position"] for line in callback.monitor.state_dict()["readings"]]
 
     assert looks(max_steps=20, save_steps=16) == [1, 2]
@@ -103,7 +92,7 @@ def test_resumes_lose_no_epoch_and_count_none_that_was_cut(tmp_path):
 
 def test_the_state_of_two_callbacks_grows_linearly(tmp_path):
     callbacks = [transformers.SpecstopCallback(m, stop=False) for m in (None, "head.weight")]
-    hugging_face(tmp_path, callbacks)
+    memorising_trainer(tmp_path, callbacks)
     states = (
         json.loads((tmp_path / f"checkpoint-{n}/trainer_state.json").read_text()) for n in (48, 96)
     )
@@ -113,7 +102,7 @@ def test_the_state_of_two_callbacks_grows_linearly(tmp_path):
 
 @pytest.mark.parametrize("framework", ["transformers", "lightning"])
 def test_a_failure_of_ours_warns_once_and_the_training_goes_on(framework, tmp_path, monkeypatch):
-    monkeypatch.setattr(Tracker, "observe", lambda *_: 1 / 0)
+    monkeypatch.setattr(LiveRun, "check", lambda *_: 1 / 0)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if framework == "lightning":
@@ -121,7 +110,7 @@ def test_a_failure_of_ours_warns_once_and_the_training_goes_on(framework, tmp_pa
                 tmp_path, lightning.SpecstopCallback(), max_epochs=12
             ).global_step
         else:
-            steps = hugging_face(
+            steps = memorising_trainer(
                 tmp_path, transformers.SpecstopCallback(), batches=2
             ).state.global_step
     assert steps == 24 and len(ours(caught)) == 1 and "division by zero" in ours(caught)[0]
@@ -129,7 +118,7 @@ def test_a_failure_of_ours_warns_once_and_the_training_goes_on(framework, tmp_pa
 
 def test_settings_under_which_nothing_can_decide_are_named(tmp_path):
     with pytest.warns(UserWarning, match="no rule can ever decide.*logging_steps"):
-        hugging_face(
+        memorising_trainer(
             tmp_path, transformers.SpecstopCallback(), num_train_epochs=4, logging_steps=500
         )
     with pytest.warns(UserWarning, match="no rule can ever decide.*every_n_steps"):
@@ -168,5 +157,5 @@ def test_a_scan_replays_lightnings_stop_from_its_log(logger, tmp_path):
         tmp_path, callback, max_epochs=8, logger=getattr(loggers, logger)(tmp_path), **MEMORISING
     )
     scanned = specstop.scan(tmp_path).verdict
-    assert (scanned.reason_code, scanned.position, scanned.known_at) == ("memorising", 1, 1)
-    assert (callback.verdict.position, callback.verdict.known_at) == (1, 1)
+    assert (scanned.reason_code, scanned.position, scanned.known_at) == ("memorising", 1, 2)
+    assert (callback.verdict.position, callback.verdict.known_at) == (1, 2)

@@ -6,7 +6,9 @@ import shutil
 import pytest
 
 import specstop
-from tests.release.second_program import STORED, make_run, observe
+from specstop.live import lightning, transformers
+from tests.release.second_program import LIGHTNING, STORED, make_run, observe
+from tests.support import trainers
 from tests.support.models import SPECTRA, Planted
 
 THEN = json.loads((STORED / "seen.json").read_text())
@@ -36,3 +38,23 @@ def test_its_monitor_state_loads_with_the_losses_that_were_waiting():
     monitor.load_state_dict(state)
     assert json.loads(json.dumps(monitor.state_dict())) == state
     assert len(state["waiting"]) == 3
+
+
+@pytest.mark.parametrize("stop", [True, False])
+@pytest.mark.parametrize("framework", ["out", "lightning"])
+@pytest.mark.filterwarnings("ignore:specstop")
+def test_its_stopped_jobs_resume_and_their_kept_copies_stay(framework, stop, tmp_path):
+    run, options = tmp_path / "moved", {"rule": "peak", "patience": 2, "stop": stop}
+    shutil.copytree(STORED / framework, run)
+    (kept,) = (run / "specstop-kept").iterdir()
+    if framework == "out":
+        callback = transformers.SpecstopCallback(**options)
+        trainers.hugging_face(
+            run, callback, run / "checkpoint-18", save_total_limit=1, num_train_epochs=12
+        )
+    else:
+        callback, saving = lightning.SpecstopCallback(**options), LIGHTNING | {"dirpath": run}
+        resume = run / "epoch=8-step=18.ckpt"
+        trainers.lightning(tmp_path, callback, resume, saving=saving, max_epochs=12)
+    assert len(callback.monitor.state_dict()["readings"]) == (9 if stop else 12)
+    assert trainers.batches_in(callback.verdict.path) == trainers.batches_in(str(kept)) == 14

@@ -3,7 +3,6 @@
 import runpy
 
 import numpy as np
-import pytest
 
 from experiments.wrong_stops import first_stop, reference_rows
 from tests.support.planted import losses, replay

@@ -6,8 +6,11 @@ import sys
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 
 from tests.support.models import Planted
+
+MEMORISING = {"batches": 8, "drop": 0.4}  # known after 3 epochs, and 2 are kept
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -24,8 +27,17 @@ def data(batches=2, stream=False):
     return Stream(rows) if stream else rows
 
 
-def hugging_face(folder, callback, resume=None, batches=2, drop=0, stream=False, **arguments):
-    from transformers import Trainer, TrainingArguments
+def hugging_face(
+    folder, callback, resume=None, batches=2, drop=0, stream=False, validation=None, **arguments
+):
+    """`validation` gives the validation loss after so many batches."""
+    import transformers
+    from transformers import TrainingArguments
+
+    class Trainer(transformers.Trainer):
+        def evaluation_loop(self, *_, **__):
+            metrics = {"eval_loss": validation(int(self.model.batches))}
+            return transformers.trainer_utils.EvalLoopOutput(None, None, metrics, 1)
 
     defaults = {
         "num_train_epochs": 60,
@@ -42,15 +54,40 @@ def hugging_face(folder, callback, resume=None, batches=2, drop=0, stream=False,
     )
     callbacks = callback if isinstance(callback, list) else [callback]
     trainer = Trainer(
-        Planted(batches, drop), args, train_dataset=data(batches, stream), callbacks=callbacks
+        Planted(batches, drop),
+        args,
+        train_dataset=data(batches, stream),
+        eval_dataset=data(1),
+        callbacks=callbacks,
     )
     trainer.train(resume_from_checkpoint=resume and str(resume))
     return trainer
 
 
+def memorising_trainer(folder, callback, resume=None, **arguments):
+    defaults = MEMORISING | {"num_train_epochs": 12, "logging_steps": 1}
+    return hugging_face(folder, callback, resume, **defaults | arguments)
+
+
+def batches_in(path):
+    if path.endswith(".ckpt"):
+        return int(torch.load(path, weights_only=True)["state_dict"]["net.batches"])
+    return int(load_file(f"{path}/model.safetensors")["batches"])
+
+
 def lightning(
-    folder, callback, resume=None, batches=2, drop=0, stream=False, saving=None, **arguments
+    folder,
+    callback,
+    resume=None,
+    batches=2,
+    drop=0,
+    stream=False,
+    saving=None,
+    validation=None,
+    overrides=None,
+    **arguments,
 ):
+    """`overrides` replaces attributes of the LightningModule."""
     import lightning.pytorch as pl
 
     class Module(pl.LightningModule):
@@ -61,6 +98,9 @@ def lightning(
         def training_step(self, batch):
             return self.net(**batch)["loss"]
 
+        def validation_step(self, batch):
+            self.log("val_loss", validation(int(self.net.batches)), batch_size=1)
+
         def configure_optimizers(self):
             return torch.optim.SGD(self.net.head.parameters(), 0.01)
 
@@ -69,9 +109,12 @@ def lightning(
         callbacks=[callback, pl.callbacks.ModelCheckpoint(**saving or {"save_top_k": -1})],
         enable_progress_bar=False,
         enable_model_summary=False,
+        num_sanity_val_steps=0,
         **{"max_epochs": 60, "logger": pl.loggers.CSVLogger(folder)} | arguments,
     )
-    trainer.fit(Module(), torch.utils.data.DataLoader(data(batches, stream)), ckpt_path=resume)
+    loaders = [data(batches, stream), *([data(1)] if validation else [])]
+    module = type("Module", (Module,), overrides or {})()
+    trainer.fit(module, *map(torch.utils.data.DataLoader, loaders), ckpt_path=resume)
     return trainer
 
 

@@ -1,0 +1,202 @@
+"""The history and verdict of a job that is training. `Monitor` and both callbacks feed one."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from specstop.analysis.options import Options
+from specstop.analysis.results import Checkpoint
+from specstop.analysis.scan import scan_replay, scan_rows
+from specstop.errors import LogError, MatrixError, OptionError
+from specstop.history import restarts
+from specstop.history.history import History
+from specstop.history.lines import MALFORMED, decode, decode_record, encode, encode_record
+from specstop.history.record import PASSES, STEP, TrainingRecord
+from specstop.history.snapshot import Snapshot
+from specstop.history.spectrum_log import SpectrumLog
+from specstop.history.validation import SAME, Metric
+from specstop.live.live_matrix import LiveMatrix
+from specstop.live.notices import warn
+from specstop.records.meanings import higher_is_better
+from specstop.rules.verdict import Verdict
+from specstop.runs.positions import Counters
+from specstop.spectral.spectrum import NOT_FINITE, Floats
+
+
+def is_first_rank() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return bool(distributed.get_rank() == 0)
+    return True
+
+
+def number(value: Any) -> float:
+    """A Python number, from any scalar or from a tensor of one element."""
+    try:
+        return float(value.detach() if hasattr(value, "detach") else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise OptionError("Monitor takes single numbers.", "pass the batch's mean.") from None
+
+
+class LiveRun:
+    """Losses, checks of the matrix and evaluations go in as they happen, and `decide` answers."""
+
+    def __init__(
+        self, matrix: LiveMatrix, unit: str, options: Options, from_zero: bool = False
+    ) -> None:
+        self.matrix, self.unit, self.options = matrix, unit, options
+        self._from_zero = from_zero  # epochs are numbered from 0, as in Lightning
+        self._waiting: list[list[float | None]] = []  # losses since the last check
+        self._said: set[str] = set()
+        log = options.work.log if is_first_rank() else None
+        self._log = SpectrumLog.to_write(log) if log else SpectrumLog()
+        self.history = History(options.settings, self._write_log)
+        self.history.unit = unit
+        self.history.load(s for s in self._log.snapshots if self._is_own(s))
+        self.history.rebuild()
+        self.history.set_record(self._log.record if self.history.checkpoints else TrainingRecord())
+        self.replay = scan_replay(self.history, options.settings.patience)
+        self.decide()
+        for message in matrix.warnings:
+            warn(message)
+
+    def _is_own(self, snapshot: Snapshot) -> bool:
+        return self.matrix.is_in(snapshot) and getattr(snapshot.counters, self.unit) is not None
+
+    def _write_log(self, snapshots: list[Snapshot]) -> None:
+        try:
+            self._log.append(snapshots)
+        except LogError as error:  # a full disk is no reason to end the training
+            self.warn_once(error.message)
+
+    def warn_once(self, message: str | None) -> None:
+        if message and message not in self._said:
+            self._said.add(message)
+            warn(message)
+
+    def add_loss(self, loss: Any, step: Any, passes: Any, rate: Any) -> None:
+        values = step, passes, loss, rate
+        self._waiting.append([None if value is None else number(value) for value in values])
+
+    def add_evaluation(self, name: str, time: float, value: Any) -> None:
+        """It replaces any from this time on."""
+        higher = higher_is_better(name, self.options.record.metric_goal)
+        known = self.history.metric or Metric(name, higher, np.empty(0), np.empty(0))
+        known, value = known.until(time - 2 * SAME), number(value)
+        values = np.r_[known.values, value if np.isfinite(value) else np.nan]
+        self.set_metric(replace(known, times=np.r_[known.times, time], values=values))
+
+    def set_metric(self, metric: Metric | None) -> None:
+        if self.reads_validation:
+            self.history.set_metric(metric)
+
+    @property
+    def reads_validation(self) -> bool:
+        return self.replay.rule.reads_validation and not self.options.record.no_validation
+
+    def check(self, position: int, weights: Floats) -> None:
+        """Add the matrix. A position that is not past the last replaces the history from there."""
+        self.rewind(position)
+        self.add_waiting_losses(until=self.time_of(position))
+        by_epoch = Counters(position, from_zero=self._from_zero)
+        counters = by_epoch if self.unit == "epoch" else Counters(step=position)
+        snapshot = self.matrix.snapshot(counters, weights)
+        self.history.append(snapshot)
+        if snapshot.error:
+            self.warn_once(f"{self.matrix.info.name} {NOT_FINITE}, and is skipped while it does.")
+        elif len(self.history.checkpoints) == 2 and self.history.frozen_since():
+            self.warn_once(self.matrix.frozen_warning())
+        try:
+            self._log.keep(self.history.record)
+        except LogError as error:
+            self.warn_once(error.message)
+
+    def decide(self) -> Verdict:
+        self.verdict = self.replay.catch_up().verdict()
+        rows = scan_rows(self.replay)
+        self.latest: Checkpoint | None = rows[-1] if rows else None
+        return self.verdict
+
+    def time_of(self, position: int) -> float:
+        """The epochs or steps that are done at a position."""
+        if self.history.checkpoints:
+            return position + self.history.offset
+        return position + (self.unit == "epoch" and (self._from_zero or position == 0))
+
+    @property
+    def _last_check(self) -> float:
+        history = self.history
+        return (history.not_finite or history.checkpoints)[-1].time if history.checkpoints else 0
+
+    def rewind(self, position: int) -> None:
+        """Forget the checks from this position on, and all else since the last that is left."""
+        history = self.history
+        before = history.revision, len(history.checkpoints)
+        history.rewind(position)
+        if before != (history.revision, len(history.checkpoints)):
+            kept = np.searchsorted(history.record.times(self.unit), self._last_check + 1e-9)
+            history.set_record(replace(history.record, rows=history.record.rows[:kept]))
+            history.set_metric(history.metric and history.metric.until(self._last_check))
+            self.decide()
+
+    def add_waiting_losses(self, until: float) -> None:
+        """Losses that have no time of their own are spread evenly since the last check."""
+        if not self._waiting:
+            return
+        rows, self._waiting = np.array(self._waiting, dtype=np.float64), []
+        record, pace = self.history.record, self.options.record.steps_per_epoch
+        own, count = PASSES if self.unit == "epoch" else STEP, np.arange(1, len(rows) + 1)
+        if np.isnan(rows[:, own]).any():
+            rows[:, own] = self._last_check + (until - self._last_check) * count / len(rows)
+        kept = int(np.searchsorted(record.times(self.unit), rows[0, own] - 1e-9))
+        if np.isnan(rows[:, STEP]).any():
+            rows[:, STEP] = count + (record.rows[kept - 1, STEP] if kept else 0)
+        elif pace and own == STEP:
+            rows[:, PASSES] = rows[:, STEP] / pace
+        self.history.set_record(record.continued(kept, rows))
+
+    def _snapshots(self) -> list[Snapshot]:
+        return sorted(self.history.snapshots(), key=lambda snapshot: snapshot.counters.key)
+
+    def state(self, with_metrics: bool = True) -> dict[str, Any]:
+        """Plain lists and numbers. Without the metrics, for a trainer that stores those itself."""
+        state: dict[str, Any] = {"readings": [encode(snapshot) for snapshot in self._snapshots()]}
+        if with_metrics and len(self.history.record):
+            state["record"] = encode_record(self.history.record)
+        if with_metrics and self.history.metric:
+            state["validation"] = self.history.metric.as_plain()
+        if self._waiting:
+            state["waiting"] = [list(row) for row in self._waiting]
+        return state
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        try:
+            snapshots = [decode(line, "the state") for line in state["readings"]]
+            record = TrainingRecord()
+            if "record" in state:
+                record = decode_record(state["record"], record, "the state")
+            metric = Metric.from_plain(state["validation"]) if "validation" in state else None
+            waiting = [list(row) for row in state.get("waiting", ())]
+        except MALFORMED:
+            raise LogError(
+                "this is not the state of a Monitor.", "pass its state_dict()."
+            ) from None
+        if other := next((s for s in snapshots if not self._is_own(s)), None):
+            raise MatrixError(
+                f"the state is of another matrix or unit: {other.target.raw} {other.target.shape}.",
+                f"this Monitor follows {self.matrix.info.key} by {self.unit}; "
+                "make it as it was made.",
+            )
+        known = self._snapshots()
+        shared = restarts.shared_start(known, snapshots)
+        if shared < len(known):
+            self.history.rewind(getattr(known[shared].counters, self.unit))
+        for snapshot in snapshots[shared:]:
+            self.history.append(snapshot)
+        self.history.set_record(record)
+        self.set_metric(metric)
+        self._waiting = waiting
+        self.decide()
