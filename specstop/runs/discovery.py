@@ -13,6 +13,7 @@ from specstop.runs.options import ReadOptions
 from specstop.runs.positions import SUFFIX, Counters, from_name, from_regex, spelled_out, stem
 from specstop.runs.saved import (
     AVERAGED,
+    MEAN_RECORD,
     NOT_WEIGHTS,
     RANK,
     SHARD,
@@ -95,7 +96,9 @@ def find_run(location: Location, options: ReadOptions) -> Run:
         )
         several.runs = runs
         raise several
-    return runs[0]
+    (run,) = runs
+    many = len(run.candidates) > 1
+    return replace(run, candidates=[replace(c, one_of_several=many) for c in run.candidates])
 
 
 class _Search:
@@ -129,6 +132,7 @@ class _Search:
             entry
             for entry in self._list(folder)
             if entry.is_dir and entry.name[0] != "." and entry.name not in NOT_SEARCHED
+            if all(inner.name != MEAN_RECORD for inner in self._list(entry.location))
         ]
 
     def _first_visit(self, trail: list[Location]) -> bool:

@@ -21,6 +21,7 @@ from specstop.runs.positions import (
 from specstop.runs.storage import FileInfo, Location
 
 DISTRIBUTED_INDEX = ".metadata"
+MEAN_RECORD = "specstop_average.json"  # marks a folder that `specstop average` wrote
 SHARD_INDEX = ".index.json"
 SHARD = re.compile(r"(?<=[-_])(\d{1,6})-of-(\d{1,6})(?=\.\w+$)")
 # In swa_attn the letters mean a sliding window.
@@ -61,6 +62,7 @@ class SavedCheckpoint:
     side_files: tuple[Location, ...] = ()  # configs and trainer states, the nearest first
     ranks: int = 1  # of tensor parallelism
     rivals: tuple[str, ...] = ()  # files in its folder that could as well be the model
+    one_of_several: bool = False
     spare: bool = False  # probably a copy of another, such as best_epoch_7.pt
 
     @property

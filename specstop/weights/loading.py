@@ -4,6 +4,7 @@ import glob
 import shlex
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
 from specstop.errors import CheckpointError, MatrixError, OptionError, SpecstopError
@@ -14,9 +15,11 @@ from specstop.runs.saved import SavedCheckpoint
 from specstop.runs.storage import URL, Location, locate
 from specstop.weights import lora
 from specstop.weights.formats import nesting, read_checkpoint
-from specstop.weights.formats.tensor import SAVE_AGAIN, Files, parsing
+from specstop.weights.formats.tensor import SAVE_AGAIN, Contents, Files, parsing
 from specstop.weights.model import Model
 from specstop.weights.refusals import CONSOLIDATE, MERGE_FIRST
+
+IS_A_MEAN = "is a mean that specstop made, not a checkpoint."
 
 
 def read_config(path: PathLike) -> dict[str, Any]:
@@ -47,11 +50,25 @@ def open_model(candidate: SavedCheckpoint, options: ReadOptions) -> Iterator[Mod
         yield _load(candidate, options, files)
 
 
-def _side_file(candidate: SavedCheckpoint, name: str) -> dict[str, Any]:
+def side_file(candidate: SavedCheckpoint, name: str) -> dict[str, Any]:
     return next((file.read_json() for file in candidate.side_files if file.name == name), {})
 
 
 def _load(candidate: SavedCheckpoint, options: ReadOptions, files: Files) -> Model:
+    contents = read_saved(candidate, options, files)
+    given = read_config(options.config) if options.config else {}
+    adapter = given if "peft_type" in given else side_file(candidate, "adapter_config.json")
+    config = given if given and given is not adapter else side_file(candidate, "config.json")
+    model = Model(contents.tensors, config, options, contents.numbers)
+    assert candidate.weights
+    if lora.has_factors(model.tensors) or candidate.weights.name.startswith("adapter_model"):
+        with parsing("a LoRA adapter"):
+            return _merged(model, adapter, candidate.weights.parent, files)
+    return model
+
+
+def read_saved(candidate: SavedCheckpoint, options: ReadOptions, files: Files) -> Contents:
+    """A checkpoint's tensors as they are stored, and its epoch and step where it has them."""
     if candidate.weights is None:
         raise CheckpointError("holds no model weights.", SAVE_AGAIN)
     if candidate.rivals:
@@ -68,21 +85,15 @@ def _load(candidate: SavedCheckpoint, options: ReadOptions, files: Files) -> Mod
             f"pick one, as in --glob {shlex.quote(pattern)}.",
         )
     contents = read_checkpoint(candidate.weights, files, options.within)
+    if contents.is_mean and candidate.one_of_several:
+        raise CheckpointError(IS_A_MEAN, "give its path alone.")
     if (ranks := max(candidate.ranks, contents.numbers.get("mp_world_size", 1))) > 1:
         raise MatrixError(
             f"holds one tensor-parallel shard of each matrix, out of {ranks:.0f}.", CONSOLIDATE
         )
-    state = _side_file(candidate, "trainer_state.json")
+    state = side_file(candidate, "trainer_state.json")
     own = {key: state.get(key) for key in ("epoch", "global_step")}
-    numbers = contents.numbers | nesting.numbers({"trainer_state": own})
-    given = read_config(options.config) if options.config else {}
-    adapter = given if "peft_type" in given else _side_file(candidate, "adapter_config.json")
-    config = given if given and given is not adapter else _side_file(candidate, "config.json")
-    model = Model(contents.tensors, config, options, numbers)
-    if lora.has_factors(model.tensors) or candidate.weights.name.startswith("adapter_model"):
-        with parsing("a LoRA adapter"):
-            return _merged(model, adapter, candidate.weights.parent, files)
-    return model
+    return replace(contents, numbers=contents.numbers | nesting.numbers({"trainer_state": own}))
 
 
 def _merged(model: Model, adapter: dict[str, Any], folder: Location, files: Files) -> Model:

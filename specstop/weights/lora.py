@@ -20,7 +20,7 @@ NOTE = (
 )
 # Options of PEFT under which the effective weight is not W₀ + s·BA.
 VARIANTS = (
-    *("use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens", "arrow_config"),
+    *("use_qalora", "use_bdlora", "alora_invocation_tokens", "arrow_config"),
     *("kasa_config", "layer_replication", "monteclora_config"),
 )
 # The other initialisations subtract from the base, so the published base is not this W₀.
@@ -31,18 +31,24 @@ def has_factors(tensors: Mapping[str, Tensor]) -> bool:
     return any(".lora_A" in key for key in tensors)
 
 
-def check_variant(config: Mapping[str, Any]) -> None:
+def variant(config: Mapping[str, Any]) -> str | None:
+    """What makes an adapter's effect other than W₀ + s·BA on the published base, if anything."""
     kind = getattr(config.get("peft_type"), "value", config.get("peft_type", "LORA"))
+    if config.get("use_dora") or config.get("fine_tune_type") == "dora":
+        return "DoRA (use_dora)"
+    if option := next((name for name in VARIANTS if config.get(name)), None):
+        return option
+    parameters = config.get("target_parameters") or ()
+    if any(not re.search("gate|router|expert|mlp|(up|down)_proj", name) for name in parameters):
+        return "target_parameters"
+    if kind != "LORA":
+        return str(kind)
     init = config.get("init_lora_weights", True)
-    variant = next((name for name in VARIANTS if config.get(name)), None)
-    if any(
-        not re.search("gate|router|expert|mlp|(up|down)_proj", name)
-        for name in config.get("target_parameters") or ()
-    ):
-        variant = "target_parameters"
-    if kind != "LORA" or init not in PLAIN_INITS or variant:
-        what = variant or (kind if kind != "LORA" else f"init_lora_weights={init}")
-        what = "DoRA (use_dora)" if what == "use_dora" else what
+    return None if init in PLAIN_INITS else f"init_lora_weights={init}"
+
+
+def check_variant(config: Mapping[str, Any]) -> None:
+    if what := variant(config):
         raise MatrixError(
             f"is an adapter of a variant that specstop cannot merge: {what}.", MERGE_FIRST
         )

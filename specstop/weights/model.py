@@ -98,7 +98,7 @@ class Model:
         return None if target.part in ("", "all") else fused.slice(target.part)
 
     def describe(self, target: Target) -> MatrixInfo:
-        shape, dtype, _ = self.tensors[target.key]
+        shape, dtype, *_ = self.tensors[target.key]
         info = MatrixInfo(target.label, target.key, shape, dtype=dtype)
         if (cut := self._slice(target)) is None:
             return info

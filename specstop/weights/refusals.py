@@ -21,7 +21,7 @@ CONSOLIDATE = "merge the ranks into one full checkpoint, or save with torch.dist
 
 
 def check_matrix(key: str, tensors: Mapping[str, Tensor]) -> None:
-    shape, dtype, _ = tensors[key]
+    shape, dtype, *_ = tensors[key]
     if dtype == "shard":
         raise MatrixError(f"holds only one rank's shard of {key!r}.", CONSOLIDATE)
     if dtype.startswith("float8"):

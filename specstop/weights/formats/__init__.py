@@ -1,5 +1,7 @@
 """Readers. Each lists a checkpoint's tensors and reads a block of one; none runs its code."""
 
+from dataclasses import replace
+
 from specstop.errors import CheckpointError
 from specstop.runs.saved import (
     DISTRIBUTED_INDEX,
@@ -44,7 +46,8 @@ def read_file(file: Window, within: str | None = None) -> Contents:
         )
     if start[8:9] == b"{":
         with parsing("a safetensors file"):
-            return _flat(read_whole_safetensors(file), within)
+            found = read_whole_safetensors(file)
+            return replace(_flat(found.tensors, within), is_mean=found.is_mean)
     if start.startswith(b"PK"):
         with parsing("a zip archive"):
             archive = Archive(file)

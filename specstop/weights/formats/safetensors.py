@@ -5,14 +5,28 @@ The `safetensors` package can neither fetch a byte range of a remote file nor wr
 
 import json
 import math
+from collections.abc import Mapping
 from functools import lru_cache
+
+import numpy as np
 
 from specstop.errors import MatrixError
 from specstop.runs.limits import check_index_size
 from specstop.spectral.spectrum import Floats, Shape
-from specstop.weights.formats.tensor import Strided, Tensor, Window, sizes
+from specstop.weights.formats.tensor import (
+    CODES,
+    MEAN_MARK,
+    Contents,
+    Strided,
+    Tensor,
+    Window,
+    contiguous_strides,
+    sizes,
+)
 
 DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+WRITTEN = {name: name[0].upper() + str(8 * int(code[1])) for name, code in CODES.items()}
+WRITTEN |= {"bfloat16": "BF16", "bool": "BOOL"}
 KINDS = {"F": "float", "I": "int", "U": "uint"}
 CACHED_HEADER_BYTES = 2**20
 RANK_MARK = "DCP_SHARDING_INFO"
@@ -21,17 +35,32 @@ Header = dict[str, tuple[Shape, str, int, int]]
 
 
 def read_safetensors(file: Window) -> dict[str, Tensor]:
-    return _read(file)[0]
+    return _tensors(file, _header_bytes(file))
 
 
-def read_whole_safetensors(file: Window) -> dict[str, Tensor]:
-    tensors, marked = _read(file)
-    if marked:
+def read_whole_safetensors(file: Window) -> Contents:
+    header = _header_bytes(file)
+    if RANK_MARK.encode() in header:
         raise MatrixError(
             "is one rank's part of a distributed checkpoint.",
             "give the folder with every rank's file, under the names that they were saved with.",
         )
-    return tensors
+    return Contents(_tensors(file, header), is_mean=f'"{MEAN_MARK}"'.encode() in header)
+
+
+def metadata(file: Window) -> dict[str, str]:
+    return dict(json.loads(_header_bytes(file)).get("__metadata__") or {})
+
+
+def header_of(tensors: Mapping[str, tuple[Shape, str]], about: Mapping[str, str]) -> bytes:
+    """The start of a file whose data will follow in this order. Each has a shape and a type."""
+    entries, end = dict[str, object](__metadata__=about), 0
+    for key, (shape, dtype) in tensors.items():
+        start, end = end, end + math.prod(shape) * int(CODES[dtype][1])
+        entries[key] = {"dtype": WRITTEN[dtype], "shape": shape, "data_offsets": (start, end)}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 def saved_offsets(file: Window) -> dict[str, Shape] | None:
@@ -48,11 +77,6 @@ def _header_bytes(file: Window) -> bytes:
     return file.read_at(8, length)
 
 
-def _read(file: Window) -> tuple[dict[str, Tensor], bool]:
-    header = _header_bytes(file)
-    return _tensors(file, header), RANK_MARK.encode() in header
-
-
 def _dtype(code: str) -> str:
     return DTYPES.get(code) or KINDS.get(code[0], code[0].lower()) + code[1:].lower()
 
@@ -66,7 +90,11 @@ def _tensors(file: Window, text: bytes) -> dict[str, Tensor]:
         def read(rows: range, columns: range) -> Floats:
             return Strided(data.part(start, end - start), dtype, (shape[1], 1)).read(rows, columns)
 
-        return Tensor(shape, dtype, read)
+        def stored(first: int, stop: int) -> np.ndarray:
+            strided = Strided(data.part(start, end - start), dtype, contiguous_strides(shape))
+            return strided.stored(shape, first, stop)
+
+        return Tensor(shape, dtype, read, stored if dtype in CODES else None)
 
     return {key: tensor(*entry) for key, entry in header.items()}
 

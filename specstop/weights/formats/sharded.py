@@ -36,8 +36,8 @@ def shard_window(folder: Location, name: Any, files: Files) -> Window:
         ) from None
 
 
-def read_shards(location: Location, files: Files, read: ReadFile) -> dict[str, Tensor]:
-    """All the shards of an index, or of a file named like model-00001-of-00004.safetensors."""
+def shard_names(location: Location) -> tuple[list[str], dict[str, Any]]:
+    """The shards of an index, or of a file like model-00001-of-00004.safetensors; each key's."""
     homes: dict[str, Any] = {}
     if shard := SHARD.search(location.name):
         digits, count = len(shard[1]), shard[2]
@@ -47,6 +47,11 @@ def read_shards(location: Location, files: Files, read: ReadFile) -> dict[str, T
     else:
         homes = location.read_json()["weight_map"]
         names = sorted(set(homes.values()))
+    return names, homes
+
+
+def read_shards(location: Location, files: Files, read: ReadFile) -> dict[str, Tensor]:
+    names, homes = shard_names(location)
     tensors: dict[str, Tensor] = {}
     for name in names:
         window = shard_window(location.parent, name, files)

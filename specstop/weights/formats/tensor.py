@@ -1,6 +1,8 @@
 """What every reader gives: tensors that are listed now and read when asked for."""
 
+import math
 import os
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,17 +18,24 @@ from specstop.spectral.spectrum import Floats, Shape
 
 # The NumPy code that holds each float type's bits.
 FLOATS = {"float64": "f8", "float32": "f4", "float16": "f2", "bfloat16": "u2"}
+CODES = FLOATS | {"bool": "u1"}
+CODES |= {f"{u}int{8 * n}": f"{u or 'i'}{n}" for u in ("", "u") for n in (1, 2, 4, 8)}
 CHUNK_BYTES = 8 * 2**20
 OPEN_FILES = 4
+MEAN_MARK = "specstop_average"  # under which a file that `average` wrote says what it is made of
 SAVE_AGAIN = "if it is still being written or copied, wait; otherwise save it again."
 
 
 class Tensor(NamedTuple):
-    """`read(rows, columns)` gives that block of a 2-D float tensor, in a new float64 array."""
+    """`read(rows, columns)` gives that block of a 2-D float tensor, in a new float64 array.
+
+    `stored(start, stop)` gives those elements of a tensor of any shape, flattened, as their bits.
+    """
 
     shape: Shape
     dtype: str
     read: Callable[[range, range], Floats]
+    stored: Callable[[int, int], np.ndarray] | None = None
 
     def read_all(self) -> Floats:
         return self.read(range(self.shape[0]), range(self.shape[1]))
@@ -38,12 +47,14 @@ class Contents:
 
     tensors: dict[str, Tensor]
     numbers: dict[str, float] = field(default_factory=dict)
+    is_mean: bool = False  # written by `specstop average`
 
 
 class Files:
     """The open files of one checkpoint. A model in hundreds of shards keeps only a few open."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_open: int = OPEN_FILES) -> None:
+        self._most_open = most_open
         self._open: OrderedDict[Location, IO[bytes]] = OrderedDict()
 
     def window(self, location: Location) -> "Window":
@@ -57,13 +68,29 @@ class Files:
     def _file(self, location: Location) -> IO[bytes]:
         if location not in self._open:
             self._open[location] = location.open()
-            if len(self._open) > OPEN_FILES:
+            if len(self._open) > self._most_open:
                 self._open.popitem(last=False)[1].close()
         return self._open[location]
 
     def close(self) -> None:
         while self._open:
             self._open.popitem()[1].close()
+
+
+class SharedFiles(Files):
+    """Files that several threads read at once, each through handles of its own."""
+
+    def __init__(self, most_open: int) -> None:
+        self._most_open, self._threads = most_open, dict[int, Files]()
+
+    def _file(self, location: Location) -> IO[bytes]:
+        if (thread := threading.get_ident()) not in self._threads:
+            self._threads[thread] = Files(self._most_open)
+        return self._threads[thread]._file(location)
+
+    def close(self) -> None:
+        while self._threads:
+            self._threads.popitem()[1].close()
 
 
 class Window:
@@ -113,7 +140,7 @@ class Window:
 
 @dataclass(frozen=True)
 class Strided:
-    """A 2-D tensor within stored bytes. The offset and strides count elements."""
+    """A tensor within stored bytes. The offset and strides count elements."""
 
     data: Window
     dtype: str
@@ -146,11 +173,46 @@ class Strided:
             block: Any = np.ndarray(
                 (count, length), code, raw, strides=(outer * item, inner * item)
             )
-            if self.dtype == "bfloat16":  # the upper half of a float32
-                block = (block.astype(np.uint32) << 16).view(np.float32)
             with np.errstate(invalid="ignore"):  # a signalling NaN is reported later, as any other
-                target[line : line + count] = block
+                target[line : line + count] = as_numbers(block, self.dtype)
         return out
+
+    def stored(self, shape: Shape, start: int, stop: int) -> np.ndarray:
+        code = np.dtype(self.byte_order + CODES[self.dtype])
+        item, row = code.itemsize, math.prod(shape[1:])
+        dense = contiguous_strides(shape)
+        if all(n == 1 or a == b for n, a, b in zip(shape, self.strides, dense, strict=True)):
+            raw = self.data.read_at((self.offset + start) * item, (stop - start) * item)
+            return np.frombuffer(raw, code).astype(CODES[self.dtype], copy=False)
+        first, end = start // row, -(-stop // row)  # a view, such as a transpose: whole rows of it
+        rows = (end - first, *shape[1:])
+        span = 1 + sum((n - 1) * stride for n, stride in zip(rows, self.strides, strict=True))
+        raw = self.data.read_at((self.offset + first * self.strides[0]) * item, span * item)
+        block: Any = np.ndarray(rows, code, raw, strides=[s * item for s in self.strides])
+        flat: np.ndarray = block.flat[start - first * row : stop - first * row]
+        return flat.astype(CODES[self.dtype], copy=False)
+
+
+def contiguous_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def as_numbers(bits: np.ndarray, dtype: str) -> np.ndarray:
+    """Stored values in a type that NumPy can compute with."""
+    if dtype != "bfloat16":
+        return bits
+    wide: np.ndarray = np.left_shift(bits, 16, dtype=np.uint32)  # the upper half of a float32
+    return wide.view(np.float32)
+
+
+def as_bits(values: Floats, dtype: str) -> np.ndarray:
+    """Float64 values rounded once, to the nearest and then to even. It may overwrite them."""
+    if dtype != "bfloat16":
+        return values.astype(CODES[dtype], copy=False)
+    bits = values.view(np.uint64)  # bfloat16 keeps all but 45 bits of the significand
+    bits += (bits >> np.uint64(45) & np.uint64(1)) + np.uint64(2**44 - 1)
+    bits &= ~np.uint64(2**45 - 1)
+    return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
 
 
 def unreadable(shape: Shape, dtype: str) -> Tensor:

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from specstop.errors import CheckpointError
 from specstop.runs.limits import INDEX_BYTES, LimitError
-from specstop.spectral.spectrum import Floats, Shape
+from specstop.spectral.spectrum import Shape
 from specstop.weights.formats import nesting
 from specstop.weights.formats.archive import Archive
 from specstop.weights.formats.template import Template
 from specstop.weights.formats.tensor import (
-    FLOATS,
+    CODES,
+    MEAN_MARK,
     Contents,
     Strided,
     Tensor,
@@ -65,21 +66,46 @@ Index = tuple[dict[str, View], dict[str, float]]
 _recent: deque[tuple[Template, str | None, dict[str, View]]] = deque(maxlen=2)
 
 
-def read_zip(archive: Archive, pickled: str, within: str | None) -> Contents:
+class Opened(NamedTuple):
+    """A file's pickle, not yet parsed, and a way to each of its storages."""
+
+    pickle: bytes
+    storage: Callable[[str], Window]
+    byte_order: str = "<"
+
+    def tensor(self, view: View) -> Tensor:
+        if (key := view.storage) is None or view.dtype not in CODES:
+            return unreadable(view.shape, view.dtype)
+
+        def strided() -> Strided:
+            data = self.storage(key)
+            return Strided(data, view.dtype, view.strides, view.offset, self.byte_order)
+
+        return Tensor(
+            view.shape,
+            view.dtype,
+            lambda rows, columns: strided().read(rows, columns),
+            lambda start, stop: strided().stored(view.shape, start, stop),
+        )
+
+
+def open_zip(archive: Archive, pickled: str) -> Opened:
     folder = pickled.removesuffix("data.pkl")
     if archive.has(f"{folder}constants.pkl"):
         raise CheckpointError(
             "is a TorchScript archive, which holds a program rather than a checkpoint.",
             "save its weights: torch.save(torch.jit.load(path).state_dict(), new_path).",
         )
-    data = archive.member(pickled).read()
     marker = f"{folder}byteorder"
     big = archive.has(marker) and archive.member(marker).read(3) == b"big"
-    return _contents(
-        _zip_index(data, within),
-        lambda key: archive.member(f"{folder}data/{key}"),
-        ">" if big else "<",
-    )
+    data = archive.member(pickled).read()
+    return Opened(data, lambda key: archive.member(f"{folder}data/{key}"), ">" if big else "<")
+
+
+def read_zip(archive: Archive, pickled: str, within: str | None) -> Contents:
+    opened, mark = open_zip(archive, pickled), pickled.replace("data.pkl", f"{MEAN_MARK}.json")
+    views, numbers = _zip_index(opened.pickle, within)
+    return Contents({k: opened.tensor(v) for k, v in views.items()}, numbers, archive.has(mark))
 
 
 def _zip_index(data: bytes, within: str | None) -> Index:
@@ -94,6 +120,12 @@ def _zip_index(data: bytes, within: str | None) -> Index:
 
 
 def read_legacy(file: Window, within: str | None) -> Contents:
+    opened, root = open_legacy(file)
+    views, numbers = _index(root, within)
+    return Contents({key: opened.tensor(view) for key, view in views.items()}, numbers)
+
+
+def open_legacy(file: Window) -> tuple[Opened, Any]:
     """Five pickles (magic, version, system, contents, storage keys), then each storage."""
     size = min(file.size, 2**12)
     while True:
@@ -104,7 +136,9 @@ def read_legacy(file: Window, within: str | None) -> Contents:
                     "is a pickle that torch.save did not write.",
                     "save the weights with torch.save or safetensors.",
                 )
-            _, _, (root, ids), (keys, _) = (unpickle(stream) for _ in range(4))
+            unpickle(stream), unpickle(stream)
+            start, (root, ids), end = stream.tell(), unpickle(stream), stream.tell()
+            keys, _ = unpickle(stream)
             break
         except CheckpointError:
             raise
@@ -123,26 +157,11 @@ def read_legacy(file: Window, within: str | None) -> Contents:
             raise ValueError("a storage key is not text")
         windows[key] = file.part(at + 8, storages[key].n_bytes)
         at += 8 + storages[key].n_bytes
-    return _contents(_index(root, within), windows.__getitem__, "<")
+    return Opened(stream.getvalue()[start:end], windows.__getitem__), root
 
 
 def _index(root: Any, within: str | None) -> Index:
-    return nesting.model_tensors(root, within, _view), nesting.numbers(root)
-
-
-def _contents(index: Index, storage: Callable[[str], Window], byte_order: str) -> Contents:
-    def tensor(view: View) -> Tensor:
-        if (key := view.storage) is None or view.dtype not in FLOATS:
-            return unreadable(view.shape, view.dtype)
-
-        def read(rows: range, columns: range) -> Floats:
-            stored = Strided(storage(key), view.dtype, view.strides, view.offset, byte_order)
-            return stored.read(rows, columns)
-
-        return Tensor(view.shape, view.dtype, read)
-
-    views, numbers = index
-    return Contents({key: tensor(view) for key, view in views.items()}, numbers)
+    return nesting.model_tensors(root, within, view_of), nesting.numbers(root)
 
 
 def _storage(pid: Any) -> Storage | None:
@@ -159,7 +178,7 @@ def _storage(pid: Any) -> Storage | None:
     return Storage(key, dtype, count * item, offset)
 
 
-def _view(value: Any) -> View | None:
+def view_of(value: Any) -> View | None:
     """The tensor that a record would have rebuilt, if it is one."""
     if type(value) is not Pickled:
         return None

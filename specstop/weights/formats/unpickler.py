@@ -22,10 +22,10 @@ class Global(NamedTuple):
 class Pickled:
     """What a pickle would have made by calling `maker(*args)`, with all it then did to that."""
 
-    __slots__ = ("args", "elements", "items", "maker", "state")
+    __slots__ = ("args", "elements", "items", "maker", "new", "state")
 
-    def __init__(self, maker: Any, args: Any = ()) -> None:
-        self.maker = maker
+    def __init__(self, maker: Any, args: Any = (), new: bool = False) -> None:
+        self.maker, self.new = maker, new  # with `new`, by `maker.__new__` and not by a call
         self.args = args if type(args) is tuple else ()
         self.state: Any = None
         self.items: dict[Any, Any] | None = None
@@ -112,13 +112,13 @@ class _Inert(pickle._Unpickler):
     def _instantiate(self, maker: Any, args: list[Any]) -> None:
         self.append(Pickled(maker, tuple(args)))
 
-    def _call(self) -> None:
+    def _call(self, new: bool = False) -> None:
         args = self.stack.pop()
-        self.stack[-1] = Pickled(self.stack[-1], args)
+        self.stack[-1] = Pickled(self.stack[-1], args, new)
 
     def _call_with_keywords(self) -> None:
         self.stack.pop()
-        self._call()
+        self._call(new=True)
 
     def _build(self) -> None:
         state = self.stack.pop()
@@ -160,12 +160,16 @@ class _Inert(pickle._Unpickler):
         for key, value in zip(flat[::2], flat[1::2], strict=True):
             target[_key(key)] = value
 
+    def _set(self) -> None:
+        self.append(Pickled(Global("builtins", "set"), ([],)))  # its members are not hashed
+
     def _add_to_set(self) -> None:
-        self.pop_mark()  # no tensor lies in a set
+        members = self.pop_mark()
+        self.stack[-1].args[0].extend(members)
 
     def _frozenset(self) -> None:
-        self.pop_mark()
-        self.append(frozenset())
+        members = self.pop_mark()
+        self.append(Pickled(Global("builtins", "frozenset"), (members,)))
 
     def _frame(self) -> None:
         self.read(8)
@@ -182,7 +186,8 @@ class _Inert(pickle._Unpickler):
     dispatch.update(
         {
             pickle.REDUCE[0]: _call,
-            pickle.NEWOBJ[0]: _call,
+            pickle.NEWOBJ[0]: partial(_call, new=True),
+            pickle.EMPTY_SET[0]: _set,
             pickle.NEWOBJ_EX[0]: _call_with_keywords,
             pickle.BUILD[0]: _build,
             pickle.SETITEM[0]: _set_item,
