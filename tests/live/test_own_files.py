@@ -1,6 +1,7 @@
 """With the real trainers: a job keeps its own weights, and touches nothing else."""
 
 import csv
+import os
 import shutil
 from pathlib import Path
 
@@ -45,7 +46,8 @@ def test_a_branch_leaves_the_first_run_as_it_was(tmp_path):
 
 
 def test_a_second_job_in_one_folder_keeps_its_own_and_the_first_jobs(tmp_path):
-    first, _ = stopped(tmp_path)
+    first, last = stopped(tmp_path)
+    os.utime(tmp_path / f"checkpoint-{last}", (1, 1))  # the Trainer rotates by age
     before = files(Path(first.path))
     second, _ = stopped(tmp_path)
     assert files(Path(first.path)) == before and batches_in(second.path) == 16
@@ -99,7 +101,7 @@ def test_with_no_stop_there_is_a_closing_verdict_that_scan_shares(tmp_path, capl
     [
         {"monitor": "val_loss", "filename": "best"},
         {"save_weights_only": True},
-        {"save_top_k": 0, "save_last": True},
+        {"save_top_k": 0, "save_last": True, "every_n_train_steps": 8},
     ],
 )
 def test_lightnings_path_holds_the_recommended_weights(saving, tmp_path):
