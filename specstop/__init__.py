@@ -24,6 +24,7 @@ from specstop.errors import (
 from specstop.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from specstop.analysis.average import AverageResult, average
     from specstop.analysis.backtest import BacktestResult, backtest
     from specstop.analysis.compare import CompareResult, compare
     from specstop.analysis.fit import fit, fit_matrix
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from specstop.spectral.tail import TailFit
 
 __all__ = [
+    "AverageResult",
     "BacktestResult",
     "Calibration",
     "Checkpoint",
@@ -63,6 +65,7 @@ __all__ = [
     "TailFit",
     "Verdict",
     "WatchTimeoutError",
+    "average",
     "backtest",
     "calibrate_c",
     "compare",
@@ -76,6 +79,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "analysis.average": ("AverageResult", "average"),
     "analysis.backtest": ("BacktestResult", "backtest"),
     "analysis.compare": ("CompareResult", "compare"),
     "analysis.fit": ("fit", "fit_matrix"),

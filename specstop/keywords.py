@@ -113,24 +113,36 @@ class MetricOptions(TypedDict, total=False):
     ]
 
 
-class LayoutOptions(TypedDict, total=False):
+class PartOptions(TypedDict, total=False):
     """Reading the weights"""
 
     within: Annotated[str | None, Flag("KEY", "The part of a nested file to read, such as ema.")]
     config: Annotated[PathLike | None, Flag("PATH", "The model's config.json, if it is not found.")]
+
+
+class LayoutOptions(PartOptions, total=False):
+    """Reading the weights"""
+
     heads: Annotated[int | None, Flag("N", "Attention heads, where Q, K and V are fused.", int)]
     kv_heads: Annotated[int | None, Flag("N", "Key/value heads, where they are fused.", int)]
     layout: Annotated[str | None, Flag("|".join(LAYOUTS), "How one tensor holds Q, K and V.")]
 
 
-class FileOptions(LayoutOptions, total=False):
+class FindOptions(TypedDict, total=False):
     """Finding the checkpoints"""
 
     glob: Annotated[str | None, Flag("PATTERN", "Take these files or folders as the checkpoints.")]
     position_regex: Annotated[
         str | None, Flag("REGEX", "Where a path has its number, as a group named epoch or step.")
     ]
-    base: Annotated[PathLike | None, Flag("MODEL", "The base model of a LoRA adapter.")]
+
+
+class FileOptions(LayoutOptions, FindOptions, total=False):
+    """Finding the checkpoints"""
+
+    base: Annotated[
+        PathLike | None, Flag("MODEL", "An adapter's base: a path, or a Hub id in the local cache.")
+    ]
 
 
 class SolveOptions(TypedDict, total=False):
@@ -140,14 +152,20 @@ class SolveOptions(TypedDict, total=False):
     device: Annotated[str | None, Flag("DEVICE", "Solve through torch there, such as on cuda.")]
 
 
-class WorkerOptions(SolveOptions, total=False):
+class ThreadOptions(TypedDict, total=False):
     """Speed"""
 
     jobs: Annotated[int | None, Flag("N", "Threads. [default: all cores, within memory]", int)]
+    progress: Annotated[Progress | None, None]  # it has no flag
+
+
+class WorkerOptions(SolveOptions, ThreadOptions, total=False):
+    """Speed"""
+
     scheduler: Annotated[str | None, Flag("ADDRESS", "Do the work on this Dask cluster.")]
-    progress: Annotated[
-        Progress | None, None
-    ]  # called with how much is done, and of how much; it has no flag
+
+
+class AverageOptions(ColumnOptions, PartOptions, FindOptions, ThreadOptions, total=False): ...
 
 
 class FitOptions(TailOptions, FileOptions, WorkerOptions, total=False): ...

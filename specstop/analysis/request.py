@@ -24,6 +24,7 @@ class Request:
     at: tuple[int, ...] = ()
     everything: bool = False  # every 2-D weight, each beside its shuffled self
     record: bool = False  # the training record too
+    sampled: bool = False  # no matrix: only the checkpoints' order
 
     @classmethod
     def of(cls, matrix: str | Sequence[str] | None, at: tuple[int, ...] = ()) -> "Request":

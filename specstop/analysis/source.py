@@ -5,6 +5,7 @@ from specstop.analysis.logged_metric import LoggedMetric, load_metric
 from specstop.analysis.on_disk import saves_on_disk
 from specstop.analysis.options import Options
 from specstop.analysis.request import Request
+from specstop.analysis.sampled import SampledCheckpoints
 from specstop.analysis.spectra import LoggedSpectra, NoSpectra, Spectra
 from specstop.analysis.trainer_logs import TrainerLogs, left_out, without_weights
 from specstop.errors import CheckpointError, MatrixError, MetricsError, SpecstopError
@@ -119,4 +120,6 @@ class Source:
 def _kind(location: Location, request: Request) -> type[Spectra]:
     if is_log(location):
         return LoggedSpectra
-    return NoSpectra if request.record and is_trainers_log(location) else CheckpointSpectra
+    if request.record and is_trainers_log(location):
+        return NoSpectra
+    return SampledCheckpoints if request.sampled else CheckpointSpectra

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from specstop.cli.average import average
 from specstop.cli.backtest import backtest
 from specstop.cli.calibrate import calibrate
 from specstop.cli.compare import compare
@@ -52,7 +53,7 @@ class Specstop(click.Group):
 @click.group(
     "specstop",
     cls=Specstop,
-    commands=[scan, fit, calibrate, matrices, survey, report, watch, backtest, compare],
+    commands=[scan, average, fit, calibrate, matrices, survey, report, watch, backtest, compare],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 80},
     epilog="\b\nExample:\n  specstop scan checkpoints/",
 )

@@ -19,6 +19,7 @@ from specstop.analysis.results import (
 from specstop.rules.verdict import Verdict
 
 if TYPE_CHECKING:
+    from specstop.analysis.average import AverageResult
     from specstop.analysis.backtest import BacktestResult
     from specstop.analysis.compare import CompareResult
     from specstop.analysis.matrices import Listed
@@ -109,6 +110,10 @@ def analysis(result: FitResult) -> Document:
 
 def analyses(found: FitResult | list[FitResult]) -> Document:
     return {"results": list(map(analysis, found))} if isinstance(found, list) else analysis(found)
+
+
+def average(result: AverageResult) -> Document:
+    return asdict(result)
 
 
 def calibration(result: Calibration) -> Document:

@@ -19,6 +19,7 @@ from specstop.weights.names import layer_of
 from specstop.weights.selection import MatrixInfo
 
 if TYPE_CHECKING:
+    from specstop.analysis.average import AverageResult
     from specstop.analysis.backtest import BacktestResult
     from specstop.analysis.compare import CompareResult
     from specstop.analysis.matrices import Listed
@@ -133,6 +134,13 @@ def compare(result: CompareResult) -> Iterable[Row]:
             "kept_by": run.verdict.kept_by,
             "finished": run.finished,
         }
+
+
+def average(result: AverageResult) -> Iterable[Row]:
+    """A row for each checkpoint of the mean."""
+    shared = {name: getattr(result, name) for name in ("unit", "start", "end", "reason_code")}
+    for path in result.checkpoints or [None]:
+        yield {"path": path, **shared, "output": result.output}
 
 
 def calibration(result: Calibration) -> Iterable[Row]:

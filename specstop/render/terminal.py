@@ -19,6 +19,7 @@ from specstop.render.text import (
     safe,
     shorten,
     signed,
+    span,
     table,
     wrap,
 )
@@ -28,6 +29,7 @@ from specstop.spectral.calibration import POOLED_QUANTILE, Calibration
 from specstop.weights.names import NAME
 
 if TYPE_CHECKING:
+    from specstop.analysis.average import AverageResult
     from specstop.analysis.backtest import BacktestResult
     from specstop.analysis.compare import CompareResult
     from specstop.analysis.matrices import Listed
@@ -57,6 +59,21 @@ def scan(result: ScanResult, every_row: bool = False) -> list[str]:
         lines += wrap(wording.phases_in_brief(result))
     for sentence in (*wording.papers_findings(result, full), *wording.evidence(result)):
         lines += wrap(sentence, rest="  ")
+    return lines
+
+
+def average(result: AverageResult) -> list[str]:
+    count, where = len(result.checkpoints), span(result.start, result.end)
+    where = f"{result.unit}{'s' * (result.start != result.end)} {where}"
+    what = f"the mean of {plural(count, 'checkpoint') if count else 'the checkpoints'}, {where}"
+    if result.start == result.end:
+        what = f"{result.checkpoints[0] if count else 'the checkpoint'} alone ({where})"
+    head = f"Wrote {result.output}: {what}." if result.output else f"Would write {what}."
+    lines = [click.style(line, bold=True) for line in wrap(head, rest="  ", split_words=False)]
+    lines += wrap(result.reason, "  ")
+    if count > 1:
+        first, *_, last = result.checkpoints
+        lines += wrap(f"From {result.run}: {first} to {last}.", "  ", split_words=False)
     return lines
 
 
