@@ -33,7 +33,7 @@ def blocks(
 
 
 def replicate(block: Block) -> tuple[int, Floats]:
-    """For each replicate, x_min and α of a resample, and d̃ of a sample of the fitted law."""
+    """For each replicate: x_min and α of a resample, and KS of a sample of the fitted law."""
     rng, values, fit = np.random.default_rng([block.seed, block.first]), block.values, block.fit
     resampled = rng.choice(values, (block.count, len(values)))
     # What falls below x_min stays as drawn; the rest is drawn anew from the power law.

@@ -48,16 +48,15 @@ class TailFit:
     lognormal: Comparison | None = None
     truncated: Comparison | None = None
     bootstrap: Bootstrap | None = None
+    alpha_interval: tuple[float, float] | None = None  # allows for the choice of x_min
 
     @property
     def alpha_range(self) -> tuple[float, float]:
-        """At 95%. Without a bootstrap it takes x_min as known, and is too narrow."""
+        """The best 95% interval at hand. With neither of the two above, it takes x_min as known."""
+        if self.bootstrap:
+            return self.bootstrap.alpha
         reach = 1.96 * self.alpha_se
-        return (
-            self.bootstrap.alpha
-            if self.bootstrap
-            else (max(1, self.alpha - reach), self.alpha + reach)
-        )
+        return self.alpha_interval or (max(1, self.alpha - reach), self.alpha + reach)
 
 
 def tail_logs(spectrum: Floats, x_min: float) -> Floats:
@@ -66,7 +65,7 @@ def tail_logs(spectrum: Floats, x_min: float) -> Floats:
 
 
 def ks_distance(logs: Floats) -> Floats:
-    """d̃ for each row of ascending `tail_logs`, with α fitted to that row."""
+    """The KS distance for each row of ascending `tail_logs`, with α fitted to that row."""
     n = logs.shape[-1]
     cdf = 1 - np.exp(logs * (-1 / logs.mean(axis=-1, keepdims=True)))
     # The distance to the middle of a step, plus half its height, covers both of its sides.
@@ -112,7 +111,7 @@ def fit_tail(
 
 
 def best_x_min(spectrum: Floats, min_tail: int) -> float | None:
-    """The candidate with the least d̃, the smallest on a tie."""
+    """The candidate with the least KS distance, the smallest on a tie."""
     x = spectrum[spectrum > 0]
     if len(x) < min_tail:
         return None
@@ -121,10 +120,10 @@ def best_x_min(spectrum: Floats, min_tail: int) -> float | None:
 
 
 def search(x: Floats, min_tail: int) -> Floats:
-    """The free fit's x_min, α and d̃ for each row of ascending positive values, or NaN.
+    """The best x_min, α and KS distance for each row of ascending positive values, or NaN.
 
-    The search is exact. The distance at a few points of a tail is a lower bound on its d̃, and only
-    the candidates whose bound does not exceed a d̃ already found need the distance at every point.
+    The search is exact. The distance at a few points of a tail is a lower bound on its KS
+    distance, and only the candidates whose bound beats the best so far need every point.
     """
     count, n = x.shape
     logs = np.log(x) - np.log(x[:, -1:])

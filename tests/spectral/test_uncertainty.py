@@ -4,6 +4,7 @@ import pytest
 from scipy import integrate, optimize
 
 import specstop
+from experiments.coverage import above_uniform, coverage
 from specstop.spectral.bootstrap import blocks, replicate, summary
 from specstop.spectral.spectrum import solve
 from specstop.spectral.tail import fit_tail, search, tail_logs
@@ -98,3 +99,21 @@ def test_the_solver_for_wide_matrices_agrees_with_numpy(rng, monkeypatch):
         pytest.skip("this NumPy's BLAS has no two-stage solver")
     expected = np.linalg.eigvalsh(gram)
     assert solve([gram])[0] == pytest.approx(expected, abs=1e-13 * expected[-1])
+
+
+def test_the_interval_holds_a_planted_alpha_where_the_standard_error_does_not():
+    plain, ours = coverage(above_uniform, 256, 300)
+    assert plain < 0.92 and ours >= 0.95
+
+
+def test_the_interval_reaches_a_second_tail_that_fits_as_well():
+    def quantiles(alpha, count):
+        return (1 - (np.arange(count) + 0.5) / count) ** (-1 / (alpha - 1))
+
+    body = quantiles(2, 128)[:112]
+    values = np.r_[body, body[-1] * quantiles(7, 16)]
+    fit = specstop.fit_matrix(np.diag(values**0.5), bootstrap=200)
+    low, high = fit.alpha_interval
+    assert low < 2.5 and high > 6 and low <= np.mean(fit.bootstrap.alpha) <= high
+    fixed = specstop.fit_matrix(np.diag(values**0.5), x_min=1)
+    assert np.ptp(fixed.alpha_interval) == pytest.approx(2 * 1.96 * fixed.alpha_se)
