@@ -13,13 +13,10 @@ from specstop.errors import CheckpointError
 from specstop.spectral.spectrum import Floats, Shape
 from specstop.weights.formats.tensor import FLOATS, Tensor, as_bits, as_numbers, parsing
 from specstop.weights.loading import about
-from specstop.weights.refusals import FULL_PRECISION
+from specstop.weights.refusals import FULL_PRECISION, QUANTISED
 
 PIECE = 2**20  # elements for one thread at a time
 BLOCK = 2**16  # of those, the most that are summed at once, so as to stay in the processor's cache
-QUANTISED = re.compile(
-    r"\.(qweight|qzeros|absmax|quant_map|SCB|weight_packed|weight_scale(_inv)?|quant_state\..*)$"
-)
 Piece = Callable[[], np.ndarray]
 
 

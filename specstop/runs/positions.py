@@ -137,6 +137,8 @@ def from_name(name: str, is_dir: bool = False) -> Counters:
         return Counters(int(found[1]), int(found[2]))
     if found := re.fullmatch(r"checkpoint(\d+)\.pt|checkpoint-(\d+)\.pth\.tar", name):
         return Counters(int(found[1] or found[2]), from_zero=not found[1])  # fairseq; timm
+    if found := re.fullmatch(r"(\d{7})_adapters\.safetensors", name):  # mlx-lm
+        return Counters(step=int(found[1]))
     if is_dir and (found := re.fullmatch(r"checkpoint-(\d{1,15})", text)):  # Hugging Face
         return Counters(step=int(found[1]))
     numbers = bare_numbers(name)
@@ -153,7 +155,7 @@ def from_regex(pattern: str, path: str) -> Counters:
 
 
 def completed(counters: Counters, numbers: Mapping[str, float]) -> Counters:
-    """A name's stamp with what the checkpoint or its trainer_state.json adds. The name wins."""
+    """What a name says, with what the checkpoint or its trainer_state.json adds. The name wins."""
     epoch = _whole(next((numbers[key] for key in EPOCH_KEYS if key in numbers), None))
     step = next((int(numbers[key]) for key in STEP_KEYS if key in numbers), None)
     if (number := counters.number) is not None:
@@ -175,7 +177,7 @@ def completed(counters: Counters, numbers: Mapping[str, float]) -> Counters:
 
 
 def arrange(all_counters: Sequence[Counters]) -> tuple[str, list[Position], bool]:
-    """The run's unit, each checkpoint's place, and whether the unit is only a guess.
+    """The run's unit, each checkpoint's position, and whether the unit is only a guess.
 
     The unit is the first of epoch, step and bare number that tells the most checkpoints apart.
     """

@@ -175,6 +175,11 @@ class RemoteLocation(Location):
 
 
 def locate(path: PathLike) -> Location:
+    if not isinstance(path, str | os.PathLike):
+        raise OptionError(
+            f"a path is needed, not a {type(path).__name__}.",
+            "give a file or folder. `fit` also takes a torch module, and `fit_matrix` an array.",
+        )
     text = os.fspath(path)
     if text.lower().startswith("file://"):
         text = text[len("file://") :]

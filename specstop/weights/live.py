@@ -9,13 +9,15 @@ from itertools import accumulate
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
+
 from specstop.errors import MatrixError
 from specstop.runs.options import ReadOptions
 from specstop.runs.storage import cause
 from specstop.spectral.spectrum import Floats, as_matrix
 from specstop.weights import lora
 from specstop.weights.formats import nesting
-from specstop.weights.formats.tensor import Tensor
+from specstop.weights.formats.tensor import Tensor, as_bits
 from specstop.weights.loading import read_config
 from specstop.weights.model import Model
 
@@ -111,4 +113,8 @@ def _tensor(parameter: Any, effective: Callable[[], Any]) -> Tensor:
             raise MatrixError("is on the meta device and has no values.", "materialise it first.")
         return as_matrix(whole()[rows.start : rows.stop, columns.start : columns.stop]).copy()
 
-    return Tensor(tuple(parameter.shape), str(parameter.dtype).removeprefix("torch."), read)
+    def stored(start: int, stop: int) -> np.ndarray:
+        return as_bits(as_matrix(whole().flatten()[None, start:stop])[0].copy(), dtype)
+
+    dtype = str(parameter.dtype).removeprefix("torch.")
+    return Tensor(tuple(parameter.shape), dtype, read, stored)

@@ -10,14 +10,24 @@ from typing import Any
 from specstop.errors import CheckpointError, MatrixError, OptionError, SpecstopError
 from specstop.keywords import PathLike
 from specstop.runs.discovery import find_run
+from specstop.runs.hub import cached_model, locate_model
 from specstop.runs.options import ReadOptions
 from specstop.runs.saved import SavedCheckpoint
 from specstop.runs.storage import URL, Location, locate
 from specstop.weights import lora
 from specstop.weights.formats import nesting, read_checkpoint
-from specstop.weights.formats.tensor import SAVE_AGAIN, Contents, Files, parsing
+from specstop.weights.formats.tensor import (
+    FLOATS,
+    OPEN_FILES,
+    SAVE_AGAIN,
+    Contents,
+    Files,
+    SharedFiles,
+    parsing,
+)
+from specstop.weights.lora import AdapterError
 from specstop.weights.model import Model
-from specstop.weights.refusals import CONSOLIDATE, MERGE_FIRST
+from specstop.weights.refusals import CONSOLIDATE, MERGE_FIRST, QUANTISED
 
 IS_A_MEAN = "is a mean that specstop made, not a checkpoint."
 
@@ -45,8 +55,11 @@ def with_subject(subject: object, error: SpecstopError) -> SpecstopError:
 
 
 @contextmanager
-def open_model(candidate: SavedCheckpoint, options: ReadOptions) -> Iterator[Model]:
-    with closing(Files()) as files:
+def open_model(
+    candidate: SavedCheckpoint, options: ReadOptions, threads: bool = False
+) -> Iterator[Model]:
+    """With `threads`, several may read it at once."""
+    with closing(SharedFiles(OPEN_FILES) if threads else Files()) as files:
         yield _load(candidate, options, files)
 
 
@@ -57,7 +70,11 @@ def side_file(candidate: SavedCheckpoint, name: str) -> dict[str, Any]:
 def _load(candidate: SavedCheckpoint, options: ReadOptions, files: Files) -> Model:
     contents = read_saved(candidate, options, files)
     given = read_config(options.config) if options.config else {}
-    adapter = given if "peft_type" in given else side_file(candidate, "adapter_config.json")
+    adapter = (
+        given
+        if {"peft_type", "lora_parameters"} & given.keys()
+        else side_file(candidate, "adapter_config.json")
+    )
     config = given if given and given is not adapter else side_file(candidate, "config.json")
     model = Model(contents.tensors, config, options, contents.numbers)
     assert candidate.weights
@@ -98,32 +115,46 @@ def read_saved(candidate: SavedCheckpoint, options: ReadOptions, files: Files) -
 
 def _merged(model: Model, adapter: dict[str, Any], folder: Location, files: Files) -> Model:
     if not adapter:
-        raise MatrixError(
+        raise AdapterError(
             "holds LoRA factors, and no adapter_config.json gives their scale.",
             f"pass that file as --config PATH, or {MERGE_FIRST}",
         )
     lora.check_variant(adapter)
-    base = Model({}, {}, model.options)
-    if not lora.holds_base(model.tensors):
-        location = _base_location(model.options, adapter, folder)
-        try:
-            candidates = find_run(location, ReadOptions()).candidates
-            if len(candidates) > 1:
-                raise MatrixError("holds several checkpoints.", "give --base one of them.")
-            base = _load(candidates[0], ReadOptions(), files)
-        except SpecstopError as error:
-            raise MatrixError(
-                f"is a LoRA adapter whose base, {location}, cannot be used: {error.message}",
-                error.hint,
-            ) from None
-    tensors, adapted, refused = lora.merge(model.tensors, base.tensors, adapter)
+    factors, adapter = lora.as_peft(model.tensors, adapter)
+    options, base = model.options, Model({}, {}, model.options)
+    if not lora.holds_base(factors):
+        base = _base(_base_location(options, adapter, folder), files)
+    tensors, before, adapted, refused = lora.merge(factors, base.tensors, adapter)
     config = model.config or base.config
-    return Model(tensors, config, model.options, model.numbers, (lora.NOTE,), adapted, refused)
+    base = Model(before, config, options, trained=before.keys())
+    merged = Model(tensors, config, options, model.numbers, (lora.NOTE,), adapted, refused, base)
+    name = options.base or adapter.get("base_model_name_or_path") or "its base"
+    return replace(merged, base_name=str(name))
+
+
+def _base(location: Location, files: Files) -> Model:
+    try:
+        candidates = find_run(location, ReadOptions()).candidates
+        if len(candidates) > 1:
+            raise MatrixError("holds several checkpoints.", "give --base one of them.")
+        base = _load(candidates[0], ReadOptions(), files)
+    except SpecstopError as error:
+        raise AdapterError(
+            f"is a LoRA adapter whose base, {location}, cannot be used: {error.message}", error.hint
+        ) from None
+    marked = base.config.get("quantization_config") or base.config.get("quantization")
+    weights = (tensor for key, tensor in base.tensors.items() if key.endswith("weight"))
+    if marked or any(map(QUANTISED.search, base.tensors)) or {t.dtype for t in weights} - {*FLOATS}:
+        raise AdapterError(
+            f"is a LoRA adapter whose base, {location}, is quantised.",
+            "pass --base MODEL with the same model in 16 bits or more.",
+        )
+    return base
 
 
 def _base_location(options: ReadOptions, adapter: dict[str, Any], folder: Location) -> Location:
     if options.base:
-        return locate(options.base)
+        return locate_model(options.base)
     named = adapter.get("base_model_name_or_path")
     # A file never sends us to the network. A relative path dates from the trainer's working
     # folder, which is most likely this one or one around the run.
@@ -131,7 +162,10 @@ def _base_location(options: ReadOptions, adapter: dict[str, Any], folder: Locati
         for start in (Location("."), folder, folder.parent, folder.parent.parent):
             if not URL.match(start.path) and (start / named / "config.json").is_file():
                 return locate((start / named).path)
-    raise MatrixError(
-        f"is a LoRA adapter, and its base model ({named or 'unnamed'}) is not a local folder.",
+        if cached := cached_model(named, adapter.get("revision")):
+            return cached
+    raise AdapterError(
+        f"is a LoRA adapter, and its base model ({named or 'unnamed'}) is neither a local folder "
+        "nor in the Hugging Face cache.",
         "pass --base MODEL with the model that the adapter was trained on.",
     )

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 from specstop.errors import MatrixError
 from specstop.spectral.spectrum import Floats
-from specstop.weights.formats.tensor import FLOATS, Tensor
-from specstop.weights.names import layer_of, plain_key, projections, submodel_of
+from specstop.weights.formats.tensor import FLOATS, Tensor, flattened, transposed
+from specstop.weights.names import PEFT_PREFIX, layer_of, plain_key, projections, submodel_of
 from specstop.weights.refusals import MERGE_FIRST
 
 FACTOR = re.compile(r"(.+)\.lora_A(\.[^.]+)??(\.weight)?")
 CONV1D = ("c_attn", "q_attn", "c_proj", "c_fc")
-PEFT_PREFIX = "base_model.model."
 NOTE = (
     "The adapter is analysed as merged into its base. The spectrum's rules were made for training "
     "from scratch, so expect a verdict from the training loss alone."
@@ -27,8 +26,28 @@ VARIANTS = (
 PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
+class AdapterError(MatrixError):
+    """An adapter cannot be merged: its base is missing or quantised, or it is no plain LoRA."""
+
+
 def has_factors(tensors: Mapping[str, Tensor]) -> bool:
-    return any(".lora_A" in key for key in tensors)
+    return any(".lora_A" in key or key.endswith(".lora_a") for key in tensors)
+
+
+def as_peft(
+    tensors: Mapping[str, Tensor], config: dict[str, Any]
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """mlx-lm's adapters, and PEFT's of embeddings, in the form of PEFT's of linear layers."""
+    renamed = {}
+    for key, tensor in tensors.items():
+        if found := re.fullmatch(r"(.+\.lora_)([ab])", key):
+            renamed[f"{found[1]}{found[2].upper()}.weight"] = transposed(tensor)
+        else:
+            renamed[key.replace(".lora_embedding_", ".lora_")] = tensor
+    if own := config.get("lora_parameters"):
+        alpha, base = own["scale"] * own["rank"], config.get("model")
+        config = config | {"lora_alpha": alpha, "base_model_name_or_path": base}
+    return renamed, config
 
 
 def variant(config: Mapping[str, Any]) -> str | None:
@@ -49,13 +68,14 @@ def variant(config: Mapping[str, Any]) -> str | None:
 
 def check_variant(config: Mapping[str, Any]) -> None:
     if what := variant(config):
-        raise MatrixError(
+        raise AdapterError(
             f"is an adapter of a variant that specstop cannot merge: {what}.", MERGE_FIRST
         )
 
 
 class Merged(NamedTuple):
     tensors: dict[str, Tensor]
+    before: dict[str, Tensor]  # the base's, under the same keys
     adapted: set[str]
     refused: dict[str, str]  # weights that an adapter may change in a way that we cannot follow
 
@@ -75,8 +95,10 @@ def merge(
     """The base's tensors with the adapter added. `base` is empty where the file holds both."""
     check_variant(config)
     own = {key: t for key, t in adapter.items() if not re.search(r"\.lora_[AB](\.|$)", key)}
-    replaced = {_bare(key) for key in own}
-    merged = {PEFT_PREFIX + key: t for key, t in base.items() if _bare(key) not in replaced} | own
+    if base:  # its keys serve for all, so that tables of the two can be joined
+        in_base = {_bare(key): key for key in base}
+        own = {base_key(_bare(key), in_base) or _bare(key): t for key, t in own.items()}
+    before, merged = dict(base or own), {**base, **own}
     by_plain_key = {_bare(key): key for key in merged}
     factors = {found[1]: key for key in adapter if (found := FACTOR.fullmatch(key))}
     if len(factors) < sum(bool(FACTOR.fullmatch(key)) for key in adapter):
@@ -87,35 +109,39 @@ def merge(
         k.endswith("c_attn.weight") and t.shape[1:] > t.shape[:1]
         for k, t in ((_bare(k), t) for k, t in merged.items())
     )
-    adapted, lost = set(), set()
+    adapted, lost = set(own if base else ()), set()
     for module, key in factors.items():
         name, role = _bare(module), roles.get(f"{module}.weight")
         same_role = [other for other, its in base_roles.items() if role and its == role]
         # Transformers saves some models under older names than it gives them when loaded.
-        base_key = _base_key(f"{name}.weight", by_plain_key) or _base_key(
+        target = base_key(f"{name}.weight", by_plain_key) or base_key(
             f"{name}.in_proj_weight", by_plain_key
         )
-        base_key = base_key or (same_role[0] if len(same_role) == 1 else None)
+        target = target or (same_role[0] if len(same_role) == 1 else None)
         up = adapter.get(key.replace(".lora_A", ".lora_B"))
-        if up is None or (base_key is None and (role or re.search(r"attn$|attention$", name))):
+        if up is None or (target is None and (role or re.search(r"attn$|attention$", name))):
             raise MatrixError(
                 f"adapts {name!r}, but its base weight or its lora_B is missing.",
                 "pass --base MODEL with the model that the adapter was trained on.",
             )
-        if base_key is None:
+        if target is None:
             lost.add(layer_of(f"{name}.weight"))
             continue
         flip = name.endswith(CONV1D) if has_conv1d else bool(config.get("fan_in_fan_out"))
+        flip |= bool(re.search(r"(embed\w*|wte|wpe)$", name))
         # The key stays the base's, so that it lies beside the projections that are not adapted.
-        merged[base_key] = _sum(name, merged[base_key], (up, adapter[key]), config, flip)
-        adapted.add(base_key)
+        merged[target] = _sum(name, merged[target], (up, adapter[key]), config, flip)
+        adapted.add(target)
     unsure = (
         k
         for k in merged
         if lost and k not in adapted and k not in base_roles and layer_of(k) in lost
     )
     return Merged(
-        merged, adapted, dict.fromkeys(unsure, "adapts weights that its base names otherwise")
+        merged,
+        before,
+        adapted,
+        dict.fromkeys(unsure, "adapts weights that its base names otherwise"),
     )
 
 
@@ -132,8 +158,11 @@ def _bare(key: str) -> str:
     return plain_key(key).rpartition(PEFT_PREFIX)[2]
 
 
-def _base_key(wanted: str, keys: dict[str, str]) -> str | None:
-    """A base saved without its task head has one prefix fewer, such as `transformer.`."""
+def base_key(wanted: str, keys: Mapping[str, str]) -> str | None:
+    """The key in `keys`, which maps plain keys to real ones, of the same tensor.
+
+    A base saved without its task head has one prefix fewer, such as `transformer.`.
+    """
     if exact := keys.get(wanted) or keys.get(wanted.partition(".")[2]):
         return exact
     longer = [key for bare, key in keys.items() if bare.partition(".")[2] == wanted]
@@ -147,9 +176,9 @@ def _sum(
     config: Mapping[str, Any],
     flip: bool,
 ) -> Tensor:
-    up, down = factors
+    weight, up, down = map(flattened, (weight, *factors))
     if any(len(t.shape) != 2 or t.dtype not in FLOATS for t in (weight, up, down)):
-        # A convolution, or a quantised base: refused with its own cause if it is asked for.
+        # A quantised base: refused with its own cause if it is asked for.
         return weight if len(weight.shape) != 2 or weight.dtype not in FLOATS else down
     rank, shape = down.shape[0], (up.shape[0], down.shape[1])
     flipped = flip if shape[0] == shape[1] else weight.shape != shape

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 TABLE: dict[str, Any] = tomllib.loads(Path(__file__).with_name("layouts.toml").read_text("utf-8"))
 KEYS, STACKS, SUBMODELS = TABLE["keys"], TABLE["stacks"], TABLE["submodels"]
 TEXT = r"^(text|llm|language|thinker)(_model)?$"
+PEFT_PREFIX = "base_model.model."
 NAME = re.compile(r"(en|de)\.\d+\.(s\.)?a\.[qkvo]", re.IGNORECASE)
 
 Parts = tuple[str, ...]
@@ -43,8 +44,9 @@ class _Parsed(NamedTuple):
 
 
 def plain_key(key: str) -> str:
-    """A key without what wrappers such as DDP and torch.compile add."""
-    return ".".join(part for part in key.split(".") if part not in KEYS["wrappers"])
+    """A key without what wrappers such as DDP, torch.compile and PEFT add."""
+    parts = (part for part in key.split(".") if part not in KEYS["wrappers"])
+    return ".".join(parts).removeprefix(PEFT_PREFIX)
 
 
 def _parse(key: str) -> _Parsed | None:

@@ -11,6 +11,9 @@ from specstop.weights.formats.tensor import FLOATS, Tensor
 from specstop.weights.fused import config_size
 
 PACKING = (".absmax", ".quant_map", ".quant_state.bitsandbytes__nf4", "_packed")
+QUANTISED = re.compile(
+    r"\.(qweight|qzeros|absmax|quant_map|SCB|weight_packed|weight_scale(_inv)?|quant_state\..*)$"
+)
 FULL_PRECISION = "point specstop at checkpoints saved before quantisation, in 16 bits or more."
 MERGE_FIRST = "merge the adapter with PEFT (merge_and_unload), save that model, and scan it."
 ADAPTER = re.compile(r"lora|adapter|ia3|linear_[ab]_", re.IGNORECASE)
@@ -20,8 +23,8 @@ HARMLESS = re.compile(
 CONSOLIDATE = "merge the ranks into one full checkpoint, or save with torch.distributed.checkpoint."
 
 
-def check_matrix(key: str, tensors: Mapping[str, Tensor]) -> None:
-    shape, dtype, *_ = tensors[key]
+def check_matrix(key: str, matrix: Tensor, tensors: Mapping[str, Tensor]) -> None:
+    shape, dtype, *_ = matrix
     if dtype == "shard":
         raise MatrixError(f"holds only one rank's shard of {key!r}.", CONSOLIDATE)
     if dtype.startswith("float8"):

@@ -4,6 +4,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 import specstop
 from experiments.sweep.tiny import build
@@ -142,8 +143,63 @@ def test_without_its_base_the_loss_still_names_a_checkpoint(tmp_path):
     adapted(tmp_path)
     (tmp_path / "base").rename(tmp_path / "moved")
     run = write_state(tmp_path / "run", losses(drop=0.3))
-    shutil.copytree(run / "checkpoint-5", run / "checkpoint-410")
-    with pytest.raises(MatrixError, match=r"rule=.loss."):
-        specstop.scan(run)
-    verdict = specstop.scan(run, rule="loss").verdict
-    assert (verdict.reason_code, verdict.path) == ("memorising", "checkpoint-410")
+    shutil.copytree(run / "checkpoint-5", run / "checkpoint-400")
+    result = specstop.scan(run)
+    assert (result.verdict.reason_code, result.verdict.path) == ("memorising", "checkpoint-400")
+    assert "the training loss decides" in result.warnings[0]
+    with pytest.raises(specstop.OptionError, match="no model in the local Hugging Face cache"):
+        specstop.scan(run, base="nobody/nothing")
+
+
+@pytest.fixture
+def cached(tmp_path, monkeypatch):
+    """An adapter whose base is the Hub's org/tiny, and that base's folder in the cache."""
+    adapted(tmp_path)
+    repo = tmp_path / "cache/models--org--tiny"
+    (repo / "refs").mkdir(parents=True)
+    (repo / "refs/main").write_text("abc")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    config = tmp_path / "run/checkpoint-5/adapter_config.json"
+    config.write_text(config.read_text().replace(str(tmp_path / "base"), "org/tiny"))
+    return tmp_path / "run", shutil.move(tmp_path / "base", repo / "snapshots/abc")
+
+
+def test_a_base_is_found_in_the_hubs_cache(cached):
+    run, base = cached
+    expected = specstop.fit(run, base=base)[0].lambda_max
+    for name in (None, "org/tiny", "/elsewhere/hub/models--org--tiny/snapshots/abc"):
+        assert specstop.fit(run, base=name)[0].lambda_max == expected
+
+
+def test_a_quantised_base_leaves_it_to_the_loss(cached):
+    run, base = cached
+    weights = load_file(base / "model.safetensors")
+    save_file({k: w.to(torch.uint8) for k, w in weights.items()}, base / "model.safetensors")
+    result = specstop.scan(write_state(run, losses(drop=0.3)))
+    assert result.verdict.should_stop and "is quantised" in result.warnings[0]
+
+
+def test_the_tables_of_a_base_and_its_adapter_join_and_mark_what_is_frozen(cached, command):
+    run, base = cached
+    ours, theirs = (specstop.fit(path, all=True).to_pandas() for path in (run, base))
+    joined = ours.merge(theirs, on=["key", "matrix"])
+    assert len(joined) == len(ours) == len(theirs) and joined.frozen_x.sum() == len(joined) - 2
+    assert list(joined.lambda_max_x == joined.lambda_max_y) == list(joined.frozen_x)
+    printed = command("fit", run, "--all")
+    assert "de.0.s.a.k (frozen)" in printed.stdout and "Pick" not in printed.stderr
+
+
+def test_an_adapter_of_mlx_lm(tmp_path):
+    module, w, a, b = (
+        "model.layers.0.self_attn.v_proj",
+        *map(torch.randn, [(24, 32), (32, 4), (4, 24)]),
+    )
+    (tmp_path / "base").mkdir(), (tmp_path / "run").mkdir()
+    save_file({f"{module}.weight": w}, tmp_path / "base/model.safetensors")
+    (tmp_path / "base/config.json").write_text("{}")
+    factors = {f"{module}.lora_a": a, f"{module}.lora_b": b}
+    save_file(factors, tmp_path / "run/0000100_adapters.safetensors")
+    config = '{"model": "base", "lora_parameters": {"rank": 4, "scale": 20.0}}'
+    (tmp_path / "run/adapter_config.json").write_text(config)
+    (row,) = specstop.fit(tmp_path / "run")
+    assert row.step == 100 and same(row, w.double() + 20 * b.double().T @ a.double().T)

@@ -215,6 +215,23 @@ def as_bits(values: Floats, dtype: str) -> np.ndarray:
     return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
 
 
+def flattened(kernel: Tensor) -> Tensor:
+    """A convolution's kernel as a matrix with a row for each output channel."""
+    stored, width = kernel.stored, math.prod(kernel.shape[1:])
+    if len(kernel.shape) <= 2 or stored is None or kernel.dtype not in FLOATS:
+        return kernel
+
+    def read(rows: range, columns: range) -> Floats:
+        block = as_numbers(stored(rows.start * width, rows.stop * width), kernel.dtype)
+        return block.reshape(-1, width)[:, columns.start : columns.stop].astype(np.float64)
+
+    return Tensor((kernel.shape[0], width), kernel.dtype, read)
+
+
+def transposed(matrix: Tensor) -> Tensor:
+    return Tensor(matrix.shape[::-1], matrix.dtype, lambda rows, cols: matrix.read(cols, rows).T)
+
+
 def unreadable(shape: Shape, dtype: str) -> Tensor:
     """A tensor whose `dtype` says why it holds no plain floats."""
 
