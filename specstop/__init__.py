@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from specstop.analysis.average import AverageResult, average
     from specstop.analysis.backtest import BacktestResult, backtest
     from specstop.analysis.compare import CompareResult, compare
+    from specstop.analysis.diff import DiffResult, diff
     from specstop.analysis.fit import fit, fit_matrix
     from specstop.analysis.matrices import Listed, matrices
     from specstop.analysis.results import Checkpoint, FitResult, ScanResult
@@ -47,6 +48,7 @@ __all__ = [
     "CheckpointError",
     "ClusterError",
     "CompareResult",
+    "DiffResult",
     "FitResult",
     "Listed",
     "LogError",
@@ -69,6 +71,7 @@ __all__ = [
     "backtest",
     "calibrate_c",
     "compare",
+    "diff",
     "fit",
     "fit_matrix",
     "matrices",
@@ -82,6 +85,7 @@ _HOMES = {
     "analysis.average": ("AverageResult", "average"),
     "analysis.backtest": ("BacktestResult", "backtest"),
     "analysis.compare": ("CompareResult", "compare"),
+    "analysis.diff": ("DiffResult", "diff"),
     "analysis.fit": ("fit", "fit_matrix"),
     "analysis.matrices": ("Listed", "matrices"),
     "analysis.results": ("Checkpoint", "FitResult", "ScanResult"),

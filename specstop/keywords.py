@@ -17,10 +17,12 @@ from typing import (
     Any,
     Literal,
     NamedTuple,
+    Protocol,
     TypedDict,
     TypeVar,
     cast,
     get_args,
+    runtime_checkable,
 )
 
 from specstop.errors import SpecstopError
@@ -29,6 +31,13 @@ from specstop.settings import GOALS, LAYOUTS, RULES, Settings
 PathLike = str | os.PathLike[str]
 Progress = Callable[[int, int], None]
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+@runtime_checkable
+class Module(Protocol):
+    """A torch module, as far as specstop needs one."""
+
+    def named_parameters(self) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -137,12 +146,15 @@ class FindOptions(TypedDict, total=False):
     ]
 
 
-class FileOptions(LayoutOptions, FindOptions, total=False):
-    """Finding the checkpoints"""
+class BaseOption(TypedDict, total=False):
+    """Reading the weights"""
 
     base: Annotated[
         PathLike | None, Flag("MODEL", "An adapter's base: a path, or a Hub id in the local cache.")
     ]
+
+
+class FileOptions(LayoutOptions, FindOptions, BaseOption, total=False): ...
 
 
 class SolveOptions(TypedDict, total=False):
@@ -166,6 +178,9 @@ class WorkerOptions(SolveOptions, ThreadOptions, total=False):
 
 
 class AverageOptions(ColumnOptions, PartOptions, FindOptions, ThreadOptions, total=False): ...
+
+
+class DiffOptions(TailOptions, PartOptions, ThreadOptions, total=False): ...
 
 
 class FitOptions(TailOptions, FileOptions, WorkerOptions, total=False): ...
@@ -199,7 +214,7 @@ class MonitorOptions(
 # Each option belongs to the first of these that has it, whose docstring is its heading in --help.
 GROUPS = (
     *(RuleOption, PatienceOption, NoValidationOption, MetricOptions, PaceOption, ColumnOptions),
-    *(IndicatorOption, TailOptions, LayoutOptions, FileOptions, SolveOptions, WorkerOptions),
+    *(IndicatorOption, TailOptions, LayoutOptions, BaseOption, FindOptions, WorkerOptions),
 )
 
 

@@ -125,7 +125,7 @@ class CheckpointSpectra(Spectra):
         for candidate in sorted(candidates, key=lambda c: not c.numbered):
             try:
                 model = stack.enter_context(open_model(candidate, self.options.read))
-                targets = self.request.among(model.targets)
+                targets = self._choose(model.targets)
                 with suppress(MatrixError, CheckpointError):
                     self.default = choose(None, model.targets)
                 if not self.request.patterns:

@@ -15,9 +15,10 @@ from specstop.analysis.run_summary import left_out, open_source, readable, row_o
 from specstop.display import Results
 from specstop.errors import OptionError
 from specstop.history.history import History
-from specstop.keywords import FitOptions, PathLike, public
+from specstop.keywords import FitOptions, Module, PathLike, public
 from specstop.settings import Settings, check_count
 from specstop.spectral.bootstrap import blocks, replicate, summary
+from specstop.spectral.interval import with_interval
 from specstop.spectral.lognormal import compare_with_lognormal
 from specstop.spectral.spectrum import Floats, as_matrix, eigenvalues
 from specstop.spectral.tail import TailFit, fit_tail, tail_logs
@@ -29,7 +30,7 @@ MOST_REPLICATES = 10**6
 
 @overload
 def fit(
-    path: PathLike = ".",
+    path: PathLike | Module = ".",
     matrix: None = None,
     *,
     all: Literal[False] = False,
@@ -40,7 +41,7 @@ def fit(
 ) -> FitResult: ...
 @overload
 def fit(
-    path: PathLike = ".",
+    path: PathLike | Module = ".",
     *,
     all: Literal[True],
     at: At = None,
@@ -50,7 +51,7 @@ def fit(
 ) -> Results[FitResult]: ...
 @overload
 def fit(
-    path: PathLike = ".",
+    path: PathLike | Module = ".",
     matrix: str | Sequence[str] | None = None,
     *,
     all: bool = False,
@@ -61,7 +62,7 @@ def fit(
 ) -> FitResult | Results[FitResult]: ...
 @public
 def fit(
-    path: PathLike = ".",
+    path: PathLike | Module = ".",
     matrix: str | Sequence[str] | None = None,
     *,
     all: bool = False,
@@ -72,6 +73,7 @@ def fit(
 ) -> FitResult | Results[FitResult]:
     """Algorithm 1 on every checkpoint, or on those at the positions `at`.
 
+    `path` may also be a torch module.
     With several names in `matrix`, with `*`, or with `all`, a list with a result for each matrix.
     `bootstrap` is the number of replicates behind each fit's intervals and p.
     """
@@ -128,6 +130,10 @@ def _full_fit(spectrum: Floats, settings: Settings, free: TailFit | None = None)
     found = fit_tail(spectrum, x_min, settings.min_tail, settings.p_threshold)
     if found is None:
         return None
+    if settings.fixed_x_min:
+        found = replace(found, alpha_interval=found.alpha_range)
+    else:
+        found = with_interval(found, spectrum, settings.min_tail)
     logs = tail_logs(spectrum, found.x_min)
     return replace(
         found, lognormal=compare_with_lognormal(logs), truncated=compare_with_truncated(logs)

@@ -11,12 +11,13 @@ from specstop.rules.phases import SETTLED
 from specstop.rules.verdict import Measurement, Verdict
 from specstop.settings import Settings
 from specstop.spectral.indicator import Indicator
+from specstop.spectral.interval import label
 from specstop.spectral.spectrum import Floats
 from specstop.spectral.tail import TailFit
 from specstop.weights.selection import MatrixInfo
 
 MEASURES = ("stable_rank", "log_norm", "log_spectral_norm", "alpha_weighted", "above_shuffled")
-FIT_ONLY = ("lognormal", "truncated", "bootstrap")  # of a fit, which `scan` leaves out
+FIT_ONLY = ("lognormal", "truncated", "bootstrap", "alpha_interval")  # `scan` leaves these out
 NO_MATRIX = MatrixInfo("", "", ())  # of a run that has a training record and no weights
 
 
@@ -46,6 +47,11 @@ class Checkpoint:
         """The numbers that the rules test here, with their limits."""
         found = [] if self.movement is None else [Measurement("movement", self.movement, SETTLED)]
         return found + ([self.memorising.figure] if self.memorising else [])
+
+    @property
+    def label(self) -> str | None:
+        """By WeightWatcher's convention, where the interval of α allows one."""
+        return label(self.fit) if self.fit and self.fit.alpha_interval else None
 
     @property
     def n_eigenvalues(self) -> int:
@@ -153,6 +159,7 @@ class FitResult(Displayed):
     checkpoints: Sequence[Checkpoint]
     skipped: tuple[Skipped, ...]
     warnings: tuple[str, ...]
+    frozen: bool = field(default=False, kw_only=True)  # the training did not change this matrix
 
     def __repr__(self) -> str:
         return f"<FitResult of {self.run!r}: {self.matrix.name} at {len(self)} checkpoints>"

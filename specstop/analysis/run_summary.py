@@ -12,7 +12,7 @@ from specstop.analysis.source import Source
 from specstop.errors import SpecstopError
 from specstop.history.history import History
 from specstop.history.snapshot import FittedCheckpoint
-from specstop.keywords import PathLike
+from specstop.keywords import Module, PathLike
 from specstop.runs.discovery import NoCheckpointsError
 from specstop.settings import Settings
 from specstop.spectral.tail import TailFit, why_no_fit
@@ -20,7 +20,7 @@ from specstop.weights.loading import with_subject
 from specstop.weights.selection import MatrixInfo, Target
 
 
-def open_source(path: PathLike, request: Request, options: Mapping[str, Any]) -> Source:
+def open_source(path: PathLike | Module, request: Request, options: Mapping[str, Any]) -> Source:
     return Source(path, request, Options.of(options)).refresh()
 
 
@@ -83,7 +83,8 @@ def summarise_run(source: Source, history: History, notes: tuple[str, ...] = ())
         history.settings,
         (),
         tuple(Skipped(s.path, s.error.message.rstrip(".")) for s in history.failed if s.error),
-        tuple(dict.fromkeys([*warnings, *notes])),
+        tuple(dict.fromkeys([*warnings, *source.spectra.notes, *notes])),
+        frozen=first.target.trains is False or history.frozen_since() is history.checkpoints[0],
     )
 
 
@@ -118,7 +119,7 @@ def _about_the_past(history: History, source: Source) -> list[str]:
             f"{start.position}. The phases need the start of training, so keep every checkpoint "
             "(unset save_total_limit), or record them with `specstop watch RUN --log FILE`."
         )
-    if frozen := history.frozen_since():
+    if not source.request.everything and (frozen := history.frozen_since()):
         how = f"has been frozen since {history.unit} {frozen.position}"
         if frozen is checkpoints[0]:
             how = "never changes: it is frozen, or these checkpoints are copies"
@@ -132,5 +133,5 @@ def _about_the_past(history: History, source: Source) -> list[str]:
             if other
             else "Pick a trained one with --matrix."
         )
-        warnings.append(f"The matrix {how}. {advice}")
+        warnings.append(f"The matrix {frozen.snapshot.target.label} {how}. {advice}")
     return warnings

@@ -1,7 +1,10 @@
 """A run as the commands see it: its spectra, joined with the trainer's log."""
 
+from typing import cast
+
 from specstop.analysis.checkpoint_spectra import CheckpointSpectra
 from specstop.analysis.logged_metric import LoggedMetric, load_metric
+from specstop.analysis.module_spectra import ModuleSpectra
 from specstop.analysis.on_disk import saves_on_disk
 from specstop.analysis.options import Options
 from specstop.analysis.request import Request
@@ -11,20 +14,25 @@ from specstop.analysis.trainer_logs import TrainerLogs, left_out, without_weight
 from specstop.errors import CheckpointError, MatrixError, MetricsError, SpecstopError
 from specstop.history.history import History
 from specstop.history.spectrum_log import is_log
-from specstop.keywords import PathLike
+from specstop.keywords import Module, PathLike
 from specstop.records.files import is_trainers_log
 from specstop.records.meanings import NoSuchColumnError
 from specstop.rules import rule_class
 from specstop.runs.discovery import NoCheckpointsError
 from specstop.runs.storage import Location, locate
+from specstop.weights.lora import AdapterError
 
 
 class Source:
     """With `request.record`, the histories get the training record, and may have nothing else."""
 
-    def __init__(self, path: PathLike, request: Request, options: Options) -> None:
-        self.location, self.request, self.options = locate(path), request, options
-        self.spectra = _kind(self.location, request)(self.location, request, options)
+    def __init__(self, path: PathLike | Module, request: Request, options: Options) -> None:
+        self.spectra, self.request, self.options = (
+            _spectra(path, request, options),
+            request,
+            options,
+        )
+        self.location = self.spectra.location
         self.trainer_logs = TrainerLogs(options.record)
         self.notes: list[str] = []
         self.metric: LoggedMetric | None = None
@@ -33,6 +41,10 @@ class Source:
     def refresh(self, growing: bool = False) -> "Source":
         """Read what is new or rewritten. With `growing`, a job may still be writing."""
         self.notes = []
+        if not self.request.record:
+            self.trainer_logs.set_files(
+                []
+            )  # a log that was named must exist, though it goes unread
         try:
             self.spectra.refresh(growing)
         except (NoCheckpointsError, CheckpointError, MatrixError) as error:
@@ -61,9 +73,11 @@ class Source:
         absent = type(error) is NoCheckpointsError and not self.options.read.glob
         if self.spectra.histories or not (request.record and rule.works_without_weights):
             raise error
-        if request.is_default if absent else not rule.reads_weights:
+        expected = absent or isinstance(error, AdapterError)  # neither needs a word from the user
+        if (expected and request.is_default) or not (absent or rule.reads_weights):
             if self._from_record(growing):
-                self.notes += [] if absent else [f"The weights are left out: {error.message}"]
+                note = f"The weights are left out, and the training loss decides: {error.message}"
+                self.notes += [] if absent else [note]
                 return
         elif (
             isinstance(error, MatrixError) and request.is_default and without_weights(self.location)
@@ -115,6 +129,13 @@ class Source:
     def where(self, path: str) -> Location:
         """A checkpoint's path as the user would type it."""
         return self.spectra.run.locate(path) if self.spectra.run else Location(path)
+
+
+def _spectra(path: PathLike | Module, request: Request, options: Options) -> Spectra:
+    if isinstance(path, Module) and not request.record:
+        return ModuleSpectra(path, request, options)
+    location = locate(cast(PathLike, path))
+    return _kind(location, request)(location, request, options)
 
 
 def _kind(location: Location, request: Request) -> type[Spectra]:

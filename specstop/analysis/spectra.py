@@ -27,6 +27,7 @@ class Spectra(ABC):
         self.default: Target | None = None  # the model's default matrix
         self.run: Run | None = None  # the checkpoints on disk, if there are any
         self.log = SpectrumLog()
+        self.notes: list[str] = []
         self._read_options = options.read.signature()
 
     @abstractmethod
@@ -44,6 +45,16 @@ class Spectra(ABC):
     def changing_matrix(self) -> str | None:
         """The name of a V that differs between the first checkpoint and the last."""
         return None
+
+    def _choose(self, offered: list[Target]) -> list[Target]:
+        """The matrices that were asked for. If that is all, the other tensors are counted."""
+        if self.request.everything:
+            vectors = sum(len(target.shape) < 2 for target in offered)
+            others = [target.key for target in offered if len(target.shape) > 2]
+            counts = [f"{vectors} vectors, such as biases"] * bool(vectors)
+            counts += [f"{len(others)} of more dimensions, such as {key}" for key in others[:1]]
+            self.notes = [f"Left out, as no matrices: {'; '.join(counts)}."] * bool(counts)
+        return self.request.among(offered)
 
     def _logged(self) -> list[Snapshot]:
         return [s for s in self.log.snapshots if s.options == self._read_options]

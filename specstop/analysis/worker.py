@@ -12,6 +12,7 @@ from specstop.analysis.options import WorkOptions
 from specstop.errors import CheckpointError, MatrixError, SpecstopError
 from specstop.execution.resources import usable_cores
 from specstop.history.snapshot import Snapshot, sample_of
+from specstop.runs.hub import locate_model
 from specstop.runs.options import ReadOptions
 from specstop.runs.positions import completed
 from specstop.runs.saved import SavedCheckpoint
@@ -61,7 +62,8 @@ def run_jobs(
     executor = work.executor(share_cores=max(map(min, shapes)) >= SHARED_WIDTH)
     if work.scheduler:  # workers have a working folder of their own
         jobs = [replace(job, candidate=job.candidate.absolute()) for job in jobs]
-        config, base = (p and locate(p).absolute().path for p in (read.config, read.base))
+        config = read.config and locate(read.config).absolute().path
+        base = read.base and locate_model(read.base).absolute().path
         read = replace(read, config=config, base=base)
     if (
         len(jobs) < (cores := work.jobs or usable_cores())
@@ -91,7 +93,8 @@ def _split(job: ReadJob, count: int) -> list[ReadJob]:
     ordered = sorted(job.targets, key=lambda target: -_cost(target.shape))
     parts = [tuple(ordered[i::count]) for i in range(min(count, len(ordered)))]
     return [
-        replace(job, targets=part, model=None if i else job.model) for i, part in enumerate(parts)
+        replace(job, targets=part, model=None if i and job.candidate.weights else job.model)
+        for i, part in enumerate(parts)
     ]
 
 

@@ -12,6 +12,7 @@ from specstop.cli.average import average
 from specstop.cli.backtest import backtest
 from specstop.cli.calibrate import calibrate
 from specstop.cli.compare import compare
+from specstop.cli.diff import diff
 from specstop.cli.fit import fit
 from specstop.cli.matrices import matrices
 from specstop.cli.printing import tell
@@ -53,7 +54,19 @@ class Specstop(click.Group):
 @click.group(
     "specstop",
     cls=Specstop,
-    commands=[scan, average, fit, calibrate, matrices, survey, report, watch, backtest, compare],
+    commands=[
+        scan,
+        average,
+        diff,
+        fit,
+        calibrate,
+        matrices,
+        survey,
+        report,
+        watch,
+        backtest,
+        compare,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 80},
     epilog="\b\nExample:\n  specstop scan checkpoints/",
 )

@@ -22,6 +22,7 @@ from specstop.render.text import wrap
     help="The page to write.",
 )
 @click.option("--survey", is_flag=True, help="Add the survey of every Q, K and V.")
+@click.option("--diff", is_flag=True, help="Show what the training changed, in a large model too.")
 @flags.matrix()
 @flags.formats
 @flags.shared(keywords.ScanOptions)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from specstop.analysis.average import AverageResult
     from specstop.analysis.backtest import BacktestResult
     from specstop.analysis.compare import CompareResult
+    from specstop.analysis.diff import DiffResult
     from specstop.analysis.matrices import Listed
     from specstop.analysis.survey import SurveyResult
     from specstop.spectral.calibration import Calibration
@@ -60,7 +61,7 @@ def checkpoint(row: Checkpoint) -> Document:
     }
     if row.phase is None:
         measures = {name: getattr(row, name) for name in MEASURES}
-        return document | {"fit": row.fit and asdict(row.fit)} | measures
+        return document | {"fit": row.fit and asdict(row.fit), "label": row.label} | measures
     return document | {
         "phase": row.phase,
         "fit": _fields(row.fit, *FIT_ONLY),
@@ -105,6 +106,8 @@ def analysis(result: FitResult) -> Document:
             "training": _training(result.training),
             "finished": result.finished,
         }
+    else:
+        document["frozen"] = result.frozen
     return document | {"skipped": [_fields(s) for s in result.skipped], "warnings": result.warnings}
 
 
@@ -113,6 +116,10 @@ def analyses(found: FitResult | list[FitResult]) -> Document:
 
 
 def average(result: AverageResult) -> Document:
+    return asdict(result)
+
+
+def diff(result: DiffResult) -> Document:
     return asdict(result)
 
 

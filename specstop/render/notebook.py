@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from specstop.analysis.backtest import BacktestResult
 from specstop.analysis.compare import CompareResult
+from specstop.analysis.diff import DiffResult
 from specstop.analysis.matrices import Listed
 from specstop.analysis.results import FitResult, ScanResult
 from specstop.analysis.survey import SurveyResult
 from specstop.errors import OptionError, import_extra
 from specstop.render import spreadsheet, tables, wording
+from specstop.render.diff import group_table
+from specstop.render.diff import headline as diff_headline
 from specstop.render.text import NONE, safe
 from specstop.spectral.calibration import Calibration
 
@@ -24,6 +27,7 @@ TABLES: dict[type, Callable[[Any], Iterable[spreadsheet.Row]]] = {
     BacktestResult: spreadsheet.backtest,
     Calibration: spreadsheet.calibration,
     CompareResult: spreadsheet.compare,
+    DiffResult: spreadsheet.diff,
     SurveyResult: spreadsheet.survey,
 }
 
@@ -40,7 +44,16 @@ def to_pandas(result: object) -> Any:
 
 
 def drawing(result: Any) -> "Callable[[], Figure]":
-    from specstop.render.figures import backtest, calibration, compare, fit, layers, scan, survey
+    from specstop.render.figures import (
+        backtest,
+        calibration,
+        compare,
+        diff,
+        fit,
+        layers,
+        scan,
+        survey,
+    )
 
     match result:
         case ScanResult():
@@ -53,6 +66,8 @@ def drawing(result: Any) -> "Callable[[], Figure]":
             return partial(calibration.calibration_figure, result)
         case CompareResult():
             return partial(compare.compare_figure, result.runs)
+        case DiffResult():
+            return partial(diff.diff_figure, result)
         case SurveyResult():
             default = result.default.name if result.default else None
             return partial(survey.survey_figure, [entry.scan for entry in result.matrices], default)
@@ -94,6 +109,8 @@ def _summary(result: Any) -> tuple[str, tuple[Sequence[str], Sequence[Sequence[o
             )
         case CompareResult():
             return "Runs side by side", tables.comparison_table(result.runs)
+        case DiffResult():
+            return diff_headline(result), group_table("kind", result.by_kind)
         case SurveyResult():
             return result.run, tables.ranking_table(result)
         case [FitResult() as first, *_]:
@@ -101,7 +118,7 @@ def _summary(result: Any) -> tuple[str, tuple[Sequence[str], Sequence[Sequence[o
     rows = list(_rows(result))
     fitted = isinstance(result, FitResult)
     header = (
-        ["position", "alpha", "alpha_se", "x_min", "n_tail", "heavy_tailed"]
+        ["position", "alpha", "alpha_from", "alpha_to", "x_min", "n_tail", "heavy_tailed"]
         if fitted
         else [*rows[0]]
     )

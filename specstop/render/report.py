@@ -1,8 +1,10 @@
 """report: a scan as one self-contained HTML page."""
 
 import base64
+import math
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack, overload
@@ -12,18 +14,26 @@ from matplotlib.figure import Figure
 
 from specstop.analysis.backtest import several
 from specstop.analysis.compare import CompareResult, compare
+from specstop.analysis.diff import DiffResult, compare_pair
+from specstop.analysis.model_pair import open_pair
 from specstop.analysis.options import Options
 from specstop.analysis.request import Request
 from specstop.analysis.results import Checkpoint, ScanResult
 from specstop.analysis.survey import SurveyResult
 from specstop.analysis.survey import survey as run_survey
+from specstop.errors import SpecstopError
 from specstop.keywords import PathLike, ScanOptions, public
+from specstop.render import diff as diffs
 from specstop.render import tables, text, wording
 from specstop.render.figures.fit import spectrum_figure
 from specstop.render.figures.style import render
 from specstop.render.notebook import drawing
 from specstop.render.output import PAGES, check_output, write_output
+from specstop.runs.storage import locate
 from specstop.version import __version__
+from specstop.weights import lora
+
+QUICK_DIFF = 2e11  # multiplications for one set of Gram matrices; BERT-base has 1e11
 
 
 @overload
@@ -33,6 +43,7 @@ def report(
     *,
     matrix: str | None = None,
     survey: bool = False,
+    diff: bool = False,
     **options: Unpack[ScanOptions],
 ) -> ScanResult: ...
 @overload
@@ -42,6 +53,7 @@ def report(
     *,
     matrix: str | None = None,
     survey: bool = False,
+    diff: bool = False,
     **options: Unpack[ScanOptions],
 ) -> CompareResult: ...
 @public
@@ -51,6 +63,7 @@ def report(
     *,
     matrix: str | None = None,
     survey: bool = False,
+    diff: bool = False,
     **options: Unpack[ScanOptions],
 ) -> ScanResult | CompareResult:
     """Write the page to `output`, and return the scan that it shows; for a list, the comparison."""
@@ -60,7 +73,10 @@ def report(
     compared = compare(paths, matrix, **options)
     shared: dict[str, Any] = dict(options)
     sections = [
-        _section(result, run_survey(path, **shared) if survey and len(result) else None)
+        (
+            *_section(result, run_survey(path, **shared) if survey and len(result) else None),
+            *_changes(result, Options.of(options), asked=diff),
+        )
         for path, result in zip(paths, compared.runs, strict=True)
     ]
     template = jinja2.Template(
@@ -77,13 +93,14 @@ def report(
             else text.safe(value)
         ),
     )
-    given = {"matrix": matrix, **options, "survey": survey, "output": output}
+    given = {"matrix": matrix, **options, "survey": survey, "diff": diff, "output": output}
     page = template.render(
         sections=sections,
         compared=compared,
         compare_image=_image(drawing(compared)) if paths[1:] else None,
         wording=wording,
         tables=tables,
+        diffs=diffs,
         version=__version__,
         command=wording.command("report", paths, given),
     )
@@ -94,6 +111,27 @@ def report(
 def _section(result: ScanResult, ranking: SurveyResult | None) -> tuple[object, ...]:
     spectra = [(row, _image(partial(spectrum_figure, result, row))) for row in _typical(result)]
     return result, _image(drawing(result)), spectra, ranking, ranking and _image(drawing(ranking))
+
+
+def _changes(
+    result: ScanResult, options: Options, asked: bool
+) -> tuple[DiffResult | None, str | None]:
+    """The kept checkpoint against its base or the first one, with a figure; or why not."""
+    paths = [row.path for row in result if row.path]
+    if not paths or not (asked or len(paths) > 1 or lora.NOTE in result.warnings):
+        return None, None
+    root, read = locate(result.run), replace(options.read, glob=None, position_regex=None)
+    kept = result.verdict.path if result.verdict.path not in (None, paths[0]) else paths[-1]
+    base = read.base or (None if lora.NOTE in result.warnings else (root / paths[0]).path)
+    try:
+        with open_pair(base, (root / str(kept)).path, read) as pair:
+            cost = sum(math.prod(t.shape) * min(t.shape) for t in pair.shared if pair.may_differ(t))
+            if cost > QUICK_DIFF and not asked:
+                return None, "For a model of this size, pass --diff to have this section."
+            found = compare_pair(pair, replace(options, work=replace(options.work, scheduler=None)))
+    except SpecstopError as error:
+        return None, f"The checkpoints cannot be compared: {error.message}" if asked else None
+    return found, _image(drawing(found))
 
 
 def _image(draw: Callable[[], Figure]) -> str:

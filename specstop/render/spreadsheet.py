@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from specstop.analysis.average import AverageResult
     from specstop.analysis.backtest import BacktestResult
     from specstop.analysis.compare import CompareResult
+    from specstop.analysis.diff import DiffResult
     from specstop.analysis.matrices import Listed
     from specstop.analysis.survey import SurveyResult
     from specstop.spectral.calibration import Calibration
@@ -110,7 +111,9 @@ def _fitted(result: FitResult, row: Checkpoint) -> Row:
     figures = (*found.alpha, *found.x_min, found.p) if found else (None,) * 5
     own |= dict(zip(BOOTSTRAP_COLUMNS, figures, strict=True))
     own |= {"key": matrix.key, "layer": layer_of(matrix.key), "shape": _shape(matrix)}
-    return own | {name: getattr(row, name) for name in MEASURES}
+    own |= {name: getattr(row, name) for name in MEASURES}
+    own["alpha_from"], own["alpha_to"] = fit.alpha_range if fit else (None, None)
+    return own | {"label": row.label, "frozen": result.frozen}
 
 
 def _shape(matrix: MatrixInfo) -> str:
@@ -141,6 +144,10 @@ def average(result: AverageResult) -> Iterable[Row]:
     shared = {name: getattr(result, name) for name in ("unit", "start", "end", "reason_code")}
     for path in result.checkpoints or [None]:
         yield {"path": path, **shared, "output": result.output}
+
+
+def diff(result: DiffResult) -> Iterable[Row]:
+    return (vars(m) | {"shape": "x".join(map(str, m.shape))} for m in result.matrices)
 
 
 def calibration(result: Calibration) -> Iterable[Row]:

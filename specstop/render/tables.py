@@ -7,7 +7,7 @@ from statistics import median
 from typing import TYPE_CHECKING
 
 from specstop.analysis.results import FitResult, ScanResult
-from specstop.render.text import number, percent, signed, span
+from specstop.render.text import interval, number, percent, signed, span
 from specstop.render.wording import INDICATOR, PHASE_MEANINGS, shape, status_word, yes_no
 from specstop.rules.backtest import Summary
 
@@ -46,17 +46,15 @@ def run_names(runs: Sequence[FitResult]) -> list[str]:
 
 def layer_table(results: Sequence[FitResult]) -> tuple[list[str], list[list[object]]]:
     """Each matrix at its last checkpoint."""
-    header = ["matrix", "shape", "α", "±", "heavy", "weighted α", "stable rank", "outliers"]
+    header = ["matrix", "shape", "α", "95%", "label", "heavy", "α log λ", "rank", "outliers"]
     rows: list[list[object]] = []
     for result in results:
         row, fit = result[-1], result[-1].fit
-        law = (
-            [number(fit.alpha), f"{fit.alpha_se:.2f}", yes_no(fit.heavy_tailed)]
-            if fit
-            else [None] * 3
-        )
+        law = [number(fit.alpha), interval(fit.alpha_range)] if fit else [None, None]
+        words = [row.label, fit and yes_no(fit.heavy_tailed)]
         figures = [number(row.alpha_weighted), number(row.stable_rank), row.above_shuffled]
-        rows.append([result.matrix.name, shape(result.matrix), *law, *figures])
+        name = result.matrix.name.removesuffix(".weight") + " (frozen)" * result.frozen
+        rows.append([name, shape(result.matrix), *law, *words, *figures])
     return header, rows
 
 

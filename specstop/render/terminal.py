@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,9 @@ from specstop.render import tables, wording
 from specstop.render.charts import charts
 from specstop.render.text import (
     WIDTH,
+    columns,
+    interval,
+    named_table,
     number,
     percent,
     plural,
@@ -92,17 +96,29 @@ def compare(result: CompareResult) -> list[str]:
 
 def layers(results: Sequence[FitResult]) -> list[str]:
     header, rows = tables.layer_table(results)
-    header[5:7] = "α log λ", "rank"
-    rows = [[shorten(str(row[0]).removesuffix(".weight"), 28), *row[1:]] for row in rows]
-    last = results[0][-1].position
-    note = (
-        "α log λ is α weighted by log10 λ_max, and rank is the stable rank. Outliers lie above "
-        "every eigenvalue of the same entries shuffled. --csv has whole keys and more columns"
-    )
-    note += (
-        f", and the checkpoints before {results[0].unit} {last}." if len(results[0]) > 1 else "."
-    )
-    return [_heading(results[0])[0], "", *table(header, rows), "", *wrap(note)]
+    shown = range(len(header)) if columns() >= 100 else (0, 1, 2, 3, 4, 7)
+    header, cells = [header[i] for i in shown], [[row[i] for i in shown] for row in rows]
+    labels = Counter(result[-1].label or "too unsure for one" for result in results)
+    counts = ", ".join(f"{count} {label}" for label, count in sorted(labels.items()))
+    frozen, last = sum(result.frozen for result in results), results[0][-1].position
+    notes = [
+        f"Labels: {counts}. They follow WeightWatcher's convention: α below 2 is over-trained, "
+        "and above 6 under-trained. One is given only if the whole 95% interval agrees, and that "
+        "allows for the choice of x_min.",
+        f"{frozen} of {len(results)} are frozen: the training left them as they were."
+        * bool(frozen),
+        "Rank is the stable rank. "
+        + (
+            "α log λ is α times log10 λ_max. Outliers lie above every eigenvalue of the same "
+            "entries shuffled. "
+        )
+        * ("outliers" in header)
+        + "--csv has whole keys and more columns"
+        + f", and the checkpoints before {results[0].unit} {last}" * (len(results[0]) > 1)
+        + ".",
+    ]
+    legend = [line for note in notes for line in wrap(note)]
+    return [_heading(results[0])[0], "", *named_table(header, cells), "", *legend]
 
 
 def verdict(result: ScanResult) -> list[str]:
@@ -146,8 +162,7 @@ def fit(result: FitResult) -> list[str]:
         "x_min",
         "tail",
         "α",
-        "±",
-        "rate",
+        "95%",
         "KS",
         "R",
         "p",
@@ -160,13 +175,13 @@ def fit(result: FitResult) -> list[str]:
         if (f := row.fit) is None or f.lognormal is None:
             rows.append([row.position, f"no fit: {row.no_fit}"])
             continue
-        law = [number(f.x_min), f.n_tail, number(f.alpha), f"{f.alpha_se:.2f}", number(f.exp_rate)]
+        law = [number(f.x_min), f.n_tail, number(f.alpha), interval(f.alpha_range)]
         tests = [f"{f.R:.1f}", probability(f.p), f"{f.lognormal.R:.1f}", probability(f.lognormal.p)]
         rows.append([row.position, *law, f"{f.ks:.3f}", *tests, wording.yes_no(f.heavy_tailed)])
     heavy = sum(row.fit.heavy_tailed for row in result if row.fit)
     legend = (
         f"Heavy-tailed at {heavy} of {len(result)}: R > 0 and p < {result.settings.p_threshold:g} "
-        "against the exponential, whose rate is shown. The two marked logn are against the "
+        "against the exponential. The two marked logn are against the "
         "log-normal. KS is the distance from the power law."
     )
     return [
@@ -205,7 +220,8 @@ def _one_fit(row: Checkpoint, p_threshold: float) -> list[str]:
         "λ_max": number(row.lambda_max, 4),
         "x_min": number(f.x_min, 4),
         "n_tail": f"{f.n_tail} of {row.n_eigenvalues}",
-        "α": f"{f.alpha:.3f} ± {f.alpha_se:.3f}",
+        "α": f"{f.alpha:.3f}",
+        "α, 95%": _interval(f.alpha_range),
         "KS distance": number(f.ks),
         "exponential rate": number(f.exp_rate, 4),
         "against exponential": f"R = {f.R:.2f}, p = {f.p:.3g}",
@@ -215,7 +231,6 @@ def _one_fit(row: Checkpoint, p_threshold: float) -> list[str]:
     }
     if found := f.bootstrap:
         entries |= {
-            "α, 95%": _interval(found.alpha),
             "x_min, 95%": _interval(found.x_min),
             "goodness of fit": f"p = {found.p:.3g}, from {plural(found.replicates, 'replicate')}",
         }

@@ -1,11 +1,17 @@
 """Plain text for an 80-column terminal: tables, wrapping, numbers and harmless names."""
 
+import shutil
 import textwrap
 from collections.abc import Iterable, Sequence
 from unicodedata import category
 
 WIDTH = 80
 NONE = "–"
+
+
+def columns() -> int:
+    """The terminal's width, for tables of long names. Sentences stay within WIDTH."""
+    return max(WIDTH, shutil.get_terminal_size((WIDTH, 24)).columns)
 
 
 def safe(text: object) -> str:
@@ -50,6 +56,10 @@ def number(value: float | None, digits: int = 3) -> str:
     return f"{value:#.{digits}g}".replace(".e", "e").rstrip(".")
 
 
+def interval(ends: tuple[float, float]) -> str:
+    return f"{number(ends[0])}–{number(ends[1])}"
+
+
 def signed(value: float | None) -> str:
     return NONE if value is None else f"{value:+.3f}"
 
@@ -70,12 +80,21 @@ def plural(count: int, noun: str, nouns: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> list[str]:
+def named_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+    """A table whose first column, of names, takes the room that the others leave."""
+    rest = max(map(len, table(header[1:], [row[1:] for row in rows], left=0, gap="  ")))
+    room = max(16, columns() - rest - 2)
+    return table(header, [[shorten(row[0], room), *row[1:]] for row in rows], gap="  ")
+
+
+def table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1, gap: str = ""
+) -> list[str]:
     """The first `left` columns align left. A row shorter than the header ends in a remark."""
     cells = [[NONE if cell is None else safe(cell) for cell in row] for row in (header, *rows)]
     full = [row for row in cells if len(row) == len(header)]
     widths = [max(map(len, column)) for column in zip(*full, strict=True)]
-    gap = "  " if sum(widths) + 2 * len(widths) <= WIDTH else " "
+    gap = gap or ("  " if sum(widths) + 2 * len(widths) <= WIDTH else " ")
     lines = []
     for row in cells:
         padded = [

@@ -77,7 +77,7 @@ def _overlay(panels: list[Axes], result: ScanResult, colour: str, one_unit: bool
         else 100 / max(1, *x, *(t for times, _ in curves.values() for t in times[-1:]))
     )
     x *= scale
-    style.alpha_line(panels[0], x, fits, colour)
+    style.alpha_line(panels[0], x, result.checkpoints, colour)
     line(
         panels[2],
         x,

@@ -35,9 +35,9 @@ def fit_figure(result: FitResult) -> Figure:
 
 def _finished_run(panels: list[Axes], result: FitResult) -> None:
     x, fits = floats(row.position for row in result), [row.fit for row in result]
-    how = "by the bootstrap" if any(fit and fit.bootstrap for fit in fits) else r"given $x_\min$"
-    style.log_y(panels[0], style.alpha_line(panels[0], x, fits, style.BLUE))
-    panels[0].set(ylabel="α", title=f"With its 95% interval, {how}")
+    how = ", by the bootstrap" * any(fit and fit.bootstrap for fit in fits)
+    style.log_y(panels[0], style.alpha_line(panels[0], x, result.checkpoints, style.BLUE))
+    panels[0].set(ylabel="α", title=f"With its 95% interval{how}")
     line(panels[1], x, values := floats(fit.x_min if fit else None for fit in fits), style.BLUE)
     style.log_y(panels[1], values)
     panels[1].set_ylabel(r"$x_\min$")

@@ -92,7 +92,7 @@ def _tests(result: ScanResult) -> dict[str, tuple[Floats, Floats, Floats]]:
 
 def _spectrum(panels: list[Axes], result: ScanResult) -> None:
     x = floats(row.position or 0 for row in result)
-    style.log_y(panels[0], style.alpha_line(panels[0], x, [row.fit for row in result], style.BLUE))
+    style.log_y(panels[0], style.alpha_line(panels[0], x, result.checkpoints, style.BLUE))
     panels[0].set_ylabel("α, with 95%")
     panels[1].set_title(literal(result.matrix.name), pad=2)
     values = floats(row.fit.x_min if row.fit else None for row in result)

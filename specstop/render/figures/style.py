@@ -13,11 +13,13 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
+from specstop.analysis.results import Checkpoint
 from specstop.keywords import PathLike
 from specstop.render.output import write_output
 from specstop.render.text import shorten
+from specstop.settings import Settings
+from specstop.spectral.interval import with_interval
 from specstop.spectral.spectrum import Floats
-from specstop.spectral.tail import TailFit
 
 # Okabe and Ito's palette, which the common kinds of colour blindness leave distinct.
 BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
@@ -80,9 +82,15 @@ def line(axes: Axes, x: Floats, y: Floats, color: str, **style: Any) -> None:
 
 
 def alpha_line(
-    axes: Axes, x: Floats, fits: Sequence[TailFit | None], color: str, **style: Any
+    axes: Axes, x: Floats, rows: Sequence[Checkpoint], color: str, **style: Any
 ) -> Floats:
     """α with its 95% interval."""
+    fits = [
+        with_interval(row.fit, row.eigenvalues, min(Settings.min_tail, row.fit.n_tail))
+        if row.fit and not row.fit.alpha_interval
+        else row.fit
+        for row in rows
+    ]
     values = floats(fit.alpha if fit else None for fit in fits)
     low, high = (floats(fit.alpha_range[end] if fit else None for fit in fits) for end in (0, 1))
     line(axes, x, values, color, **style)
