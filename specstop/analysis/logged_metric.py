@@ -1,5 +1,6 @@
 """Finds the validation metric in a trainer's logs, and lines it up with the run."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,9 +48,10 @@ def load_metric(
         if name := find_metric(table, options.metric):
             break
         if not index:
+            offered = ", ".join(sorted(table.columns, key=_unlikely)[:15])
             lacking = NoSuchColumnError(
                 f"{table.source} has no values for {options.metric or 'a validation loss'}.",
-                f"pass --metric with one of: {', '.join([*table.columns][:15]) or 'none found'}.",
+                f"pass --metric with one of: {offered or 'none found'}.",
             )
         if trainer_logs.is_given(group) and "loss" not in alignment.log.used:
             raise MetricsError(lacking.message, lacking.hint)
@@ -72,6 +74,10 @@ def load_metric(
         )
     notes += alignment.notes
     return LoggedMetric(alignment, metric, offset)
+
+
+def _unlikely(name: str) -> bool:
+    return not re.search("val|test|dev|metric|acc|map", name)
 
 
 def metric_in(alignment: Alignment, name: str, goal: str | None) -> Metric:

@@ -118,9 +118,10 @@ class Source:
         record, history.unit, self.notes = self.trainer_logs.record(history)
         usable = len(record) or (record.source and self.options.settings.rule == "validation")
         if not usable and record.source and not growing:
+            flags = " or ".join(f"--loss-column '{n}'" for n in self.trainer_logs.loss_like[:3])
             raise NoCheckpointsError(
                 f"{self.location} holds no checkpoints, and {record.source} has no training loss.",
-                "give the folder of the checkpoints, or name the column with --loss-column.",
+                f"pass {flags}." if flags else "give the folder of the checkpoints.",
             )
         history.set_record(record)
         self.record_only = history if usable else None

@@ -1,5 +1,6 @@
 """The trainer's own logs of a run: found, read when they change, and lined up."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -28,23 +29,24 @@ class TrainerLogs:
         self.groups: list[list[FileInfo]] = []
         self.modified = 0.0  # of the log that gave the record
         self._growing = False
-        self._logs: dict[tuple[FileInfo, ...], MetricsLog | SpecstopError] = {}
+        self.loss_like: list[str] = []  # columns that may be the training loss, where none is known
+        self._logs: dict[tuple[tuple[FileInfo, ...], bool], MetricsLog | SpecstopError] = {}
 
     def set_files(self, found: list[list[FileInfo]], growing: bool = False) -> None:
         given = [entry for file in self.options.files for entry in _expand(file, growing)]
         self.groups, self._growing = [given] * bool(given) + found, growing
-        self._logs = {k: log for k, log in self._logs.items() if list(k) in self.groups}
+        self._logs = {k: log for k, log in self._logs.items() if list(k[0]) in self.groups}
 
     def is_given(self, group: list[FileInfo]) -> bool:
         return bool(self.options.files) and group is self.groups[0]
 
-    def read(self, group: list[FileInfo]) -> MetricsLog:
-        key, options = tuple(group), self.options
+    def read(self, group: list[FileInfo], beside_weights: bool = False) -> MetricsLog:
+        """Of unrelated logs that lie beside checkpoints, the latest is taken for theirs."""
+        key, options = (tuple(group), beside_weights and not self.is_given(group)), self.options
         if key not in self._logs:
-            named = [plain_name(n) for n in (options.step_column, options.epoch_column) if n]
             try:
-                tables = [read_table(entry.location, named, self._growing) for entry in group]
-                self._logs[key] = MetricsLog.of(tables, options)
+                tables = [read_table(entry.location, options, self._growing) for entry in group]
+                self._logs[key] = MetricsLog.of(tables, options, latest_wins=key[1])
             except (MetricsError, OptionError) as error:
                 self._logs[key] = error
         if isinstance(log := self._logs[key], SpecstopError):
@@ -61,10 +63,8 @@ class TrainerLogs:
         unit = history.unit if history.checkpoints else None
         for group in self.groups:
             try:
-                yield (
-                    Alignment(self.read(group), unit, places, self.options.steps_per_epoch),
-                    group,
-                )
+                log = self.read(group, beside_weights=bool(places))
+                yield Alignment(log, unit, places, self.options.steps_per_epoch), group
             except (MetricsError, OptionError) as error:
                 if not self._growing and (
                     self.is_given(group) or (not history.checkpoints and group is self.groups[0])
@@ -84,6 +84,8 @@ class TrainerLogs:
                     raise
                 notes.append(left_out("The training loss is", error))
                 continue
+            names = alignment.log.table.columns
+            self.loss_like = [n for n in names if "loss" in n and not re.match("val|eval|test", n)]
             if len(record) or not found.source:
                 found, unit = (
                     replace(record, finished=record.finished or found.finished),

@@ -134,12 +134,12 @@ def targets_of(snapshots: Iterable[Snapshot]) -> list[Target]:
 
 
 def is_log(location: Location) -> bool:
-    """By its first bytes; or by its name, unless those are of a trainer's JSON Lines."""
+    """By its first bytes; or by its name, while it holds no row of several values."""
     start = b""
     with suppress(OSError), location.open() as file:
         start = file.read(400)
     named = location.name.lower().endswith((".jsonl", ".ndjson"))
-    return FORMAT.encode() in start or (named and not re.search(b'(step|epoch|updates)s?"', start))
+    return FORMAT.encode() in start or (named and not re.search(rb"[,;\t]", start))
 
 
 def _is_torn(row: bytes) -> bool:

@@ -37,7 +37,7 @@ class Alignment:
         steps_per_epoch: float | None,
     ) -> None:
         self.log, self._places = log, places
-        self.notes: list[str] = []
+        self.notes = list(log.notes)
         has_steps = not np.isnan(log.steps).all()
         self.unit = unit or ("step" if has_steps or steps_per_epoch else "epoch")
         self.source, self._pace = log.table.source, steps_per_epoch
@@ -74,11 +74,11 @@ class Alignment:
         at_zero = log.epochs == 0
         trains_in_zero = at_zero[self._trained].any() or (log.steps[at_zero] > 0).any()
         if self.unit != "epoch" or not self._places:
-            return int(
-                trains_in_zero
-                or (first > 1 and self._shift)
-                or (first == 0 and "step" not in log.used)
-            )
+            from_zero = trains_in_zero or (first > 1 and self._shift)
+            from_zero = from_zero or (first == 0 and "step" not in log.used)
+            if from_zero and self.unit == "epoch":
+                self.notes.append(f"{self.source} counts epochs from 0; here they count from 1.")
+            return int(from_zero)
         start, end = self._places[0], self._places[-1]
         offset = int(end.time - (end.position or 0))
         if not offset and first == 0 and (trains_in_zero or last != end.position):

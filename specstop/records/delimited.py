@@ -3,27 +3,35 @@
 import csv
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 
 import numpy as np
 
-from specstop.records.meanings import is_position
+from specstop.records.meanings import is_position, meaning_of
 from specstop.records.numerals import read_cells
-from specstop.records.table import SPLIT_COLUMNS, SPLITS, Column, Rows, Table, plain_name
+from specstop.records.table import (
+    SPLIT_COLUMNS,
+    SPLITS,
+    Column,
+    Rows,
+    Table,
+    column_names,
+    plain_name,
+)
 
 TITLE_ROWS = 20
 CHUNK = 1024
 SEPARATORS = ",;\t|"
-EXTREMES = ("__MIN", "__MAX")  # Weights & Biases adds these to every column
 STARTS_A_NUMBER = re.compile(r"['\s]*[-+−]?\.?\d")
 
 
-def read(source: str, lines: Iterator[str], named: Sequence[str] = ()) -> Table:
-    """`named` are the columns that the user gave for the epoch or the step."""
+def read(source: str, lines: Iterator[str], named: Sequence[str], clocks: Sequence[str]) -> Table:
+    """`named` are the columns that the user named, and `clocks` those for an epoch or a step."""
     head = list(islice(lines, TITLE_ROWS + 1))
-    top, separator, names = _header(head, named)
+    top, separator, names = _header(head, clocks)
     body = chain(head[top + 1 :], lines)
     reader = csv.reader(
         map(str.strip, body) if separator == " " else body,
@@ -31,7 +39,7 @@ def read(source: str, lines: Iterator[str], named: Sequence[str] = ()) -> Table:
         skipinitialspace=True,
         strict=True,
     )
-    cells = _Cells(names, named)
+    cells = _Cells(names, clocks, partial(column_names, source, named=named))
     line = top + 2
     try:
         while chunk := list(islice(reader, CHUNK)):
@@ -44,11 +52,12 @@ def read(source: str, lines: Iterator[str], named: Sequence[str] = ()) -> Table:
     return cells.table(source, line)
 
 
-def _names(cells: Sequence[str]) -> list[str]:
-    return ["" if cell.endswith(EXTREMES) else plain_name(cell) for cell in cells]
+def _is_header(cells: Sequence[str], clocks: Sequence[str]) -> bool:
+    names = [name for name in map(plain_name, cells) if name]
+    return len(names) > 1 and any(is_position(name, clocks) for name in names)
 
 
-def _header(lines: list[str], named: Sequence[str]) -> tuple[int, str, list[str]]:
+def _header(lines: list[str], clocks: Sequence[str]) -> tuple[int, str, list[str]]:
     """The line, separator and names of the widest early row that names an epoch or step."""
     found: list[tuple[int, str, list[str]]] = []
     for index, line in enumerate(lines[:TITLE_ROWS]):
@@ -61,8 +70,7 @@ def _header(lines: list[str], named: Sequence[str]) -> tuple[int, str, list[str]
             outline = re.sub(r'"[^"]*"|[^,;\t|]+', "x", line)
             separator = " " if spaced else csv.Sniffer().sniff(outline, SEPARATORS).delimiter
             cells = csv.reader([line.strip(" \r\n")], delimiter=separator, skipinitialspace=True)
-            names = _names(next(cells, []))
-            if len(names) > 1 and any(is_position(name, named) for name in names):
+            if _is_header(names := next(cells, []), clocks):
                 found.append((index, separator, names))
     if not found:
         raise ValueError("no row names an epoch or step column")
@@ -72,15 +80,20 @@ def _header(lines: list[str], named: Sequence[str]) -> tuple[int, str, list[str]
 class _Cells:
     """Turns rows into numbers a chunk at a time. A row's index is its line."""
 
-    def __init__(self, names: list[str], named: Sequence[str]) -> None:
-        self._names, self._named = names, named
+    def __init__(
+        self, header: list[str], clocks: Sequence[str], plain: Callable[[list[str]], list[str]]
+    ) -> None:
+        self._names, self._clocks, self._plain_names = plain(header), clocks, plain
         self._plain: dict[tuple[str, int], list[Column]] = defaultdict(list)
         self._odd: dict[tuple[str, int], list[tuple[int, str]]] = defaultdict(list)
         self._splits: dict[str, list[Rows]] = defaultdict(list)
 
     @property
     def _places(self) -> list[int]:
-        return [i for i, name in enumerate(self._names) if is_position(name, self._named)]
+        return [i for i, name in enumerate(self._names) if is_position(name, self._clocks)]
+
+    def _counts_steps(self, name: str) -> bool:
+        return meaning_of(name) == "step" or name in self._clocks[:1]
 
     def add_rows(self, chunk: list[list[str]], first: int) -> None:
         if set(map(len, chunk)) == {len(self._names)}:
@@ -109,11 +122,9 @@ class _Cells:
                         f"line {line} has more cells than the header (decimal commas?)"
                     )
                 kept[line] = (cells + [""] * width)[:width]
-            elif sum(map(bool, names := _names(cells))) > 1 and any(
-                is_position(name, self._named) for name in names
-            ):
+            elif _is_header(cells, self._clocks):
                 store()  # a new header, as when a resumed job appends to the file
-                self._names = names
+                self._names = self._plain_names(cells)
                 places = self._places
         store()
 
@@ -131,7 +142,7 @@ class _Cells:
                 texts = tuple(filter(None, cells))
                 rows = lines[list(map(bool, cells))] if texts else lines[:0]
             try:
-                if "step" in name and re.search(r"\.\d{3}(,|$)", ",".join(texts)):
+                if self._counts_steps(name) and re.search(r"\.\d{3}(,|$)", ",".join(texts)):
                     raise ValueError("these may be thousands")
                 if texts and texts[0] == texts[-1] and len(set(texts)) == 1:  # as an epoch often is
                     values = np.full(len(texts), float(texts[0]))
@@ -150,7 +161,9 @@ class _Cells:
             name, parts = key[0], self._plain.pop(key, [])
             if key in self._odd:
                 try:
-                    parts.append(read_cells(name, self._odd[key], settled=bool(parts)))
+                    parts.append(
+                        read_cells(name, self._odd[key], bool(parts), self._counts_steps(name))
+                    )
                 except ValueError as error:
                     table.unreadable[name] = str(error)
                     continue

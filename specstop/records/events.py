@@ -8,9 +8,15 @@ from specstop.errors import import_extra
 from specstop.records.table import SPLITS, Table
 from specstop.runs.storage import Location
 
+HPARAMS = "hparams"
+
 
 def read(location: Location) -> Table:
-    return Table.of(str(location), _entries(location))
+    table = Table.of(str(location), _entries(location))
+    # add_hparams writes a run's final figures once, at step 0, in a file of their own.
+    if table.columns.pop(HPARAMS, None) and not table.columns["step"].values.any():
+        return Table(table.source)
+    return table
 
 
 def _entries(location: Location) -> Iterator[dict[str, float]]:
@@ -26,6 +32,9 @@ def _entries(location: Location) -> Iterator[dict[str, float]]:
                 number = value.simple_value
             elif value.metadata.plugin_data.plugin_name == "scalars":
                 number = tensors.make_ndarray(value.tensor).item()
+            elif value.metadata.plugin_data.plugin_name == HPARAMS:
+                yield {HPARAMS: 1, "step": 0}
+                continue
             else:
                 continue
             has_split = set(re.split("[^a-z]+", value.tag.lower())) & set(SPLITS)

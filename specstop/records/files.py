@@ -3,16 +3,21 @@
 import io
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, takewhile
+from functools import lru_cache
+from itertools import chain, islice, takewhile
 
 from specstop.errors import CheckpointError, MetricsError
 from specstop.records import delimited, events, json_lines, trainer_state
-from specstop.records.table import Table
+from specstop.records.meanings import is_position
+from specstop.records.options import RecordOptions
+from specstop.records.table import Table, plain_name
+from specstop.runs.positions import SUFFIX
 from specstop.runs.storage import FileInfo, Location, cause
 
 STATE = "trainer_state.json"
+EVENTS_MARK = b"brain.Event"
 EVENTS = r".*\.tfevents\..*"
 KINDS = (  # the first that has a column supplies it
     r"metrics\.csv",
@@ -21,8 +26,15 @@ KINDS = (  # the first that has a column supplies it
     r"(summary|log|train(ing)?_log|history)\.csv",
     EVENTS,
     r"wandb_export.*\.csv",
+    r"scalars\.json",
 )
-LOG_FOLDERS = re.compile(r"logs?|runs|tensorboard|tb(_logs)?|lightning_logs|csv_logs", re.I)
+LOG_FOLDERS = re.compile(
+    r"logs?|runs|tensorboard|tb(_logs)?|lightning_logs|csv_logs|vis_data|\d{8}_\d{6}", re.I
+)
+TEXT_FILES = re.compile(
+    r"(?!.*(config|token|vocab|merges)).*\.(csv|tsv|jsonl?|ndjson|log|txt)", re.I
+)
+HEAD_BYTES = 2**16
 BENEATH = 3
 
 
@@ -37,22 +49,39 @@ def kind_of(name: str) -> int | None:
 
 
 def is_trainers_log(location: Location) -> bool:
-    return (
-        bool(re.fullmatch(rf".*\.(csv|tsv|jsonl?|log)|{EVENTS}", location.name, re.I))
-        and not location.name.endswith(".index.json")
-        and location.is_file()
-    )
+    """Whether a file that the user gave holds text or events, and so no weights."""
+    with suppress(OSError), location.open() as file:
+        start = file.read(512)
+        text = start.decode(json.detect_encoding(start), "replace")
+        events = re.fullmatch(EVENTS, location.name) or EVENTS_MARK in start
+        return bool(events or (text and "\0" not in text and not SUFFIX.search(location.name)))
+    return False
+
+
+@lru_cache(maxsize=256)
+def _holds_a_loss(entry: FileInfo) -> bool:
+    """Whether the start of a text file reads as a log with a step or an epoch, and a loss."""
+    with suppress(OSError, ValueError, RecursionError, MetricsError), entry.location.open() as file:
+        start = file.read(HEAD_BYTES)
+        lines = start.decode(json.detect_encoding(start), "replace").splitlines(keepends=True)
+        whole = lines if len(start) < HEAD_BYTES else lines[:-1]
+        names = _parse(entry.name, iter(whole), RecordOptions(), growing=False).columns
+        return any(map(is_position, names)) and any("loss" in name for name in names)
+    return False
 
 
 def logs_in(folder: Location, everywhere: bool = False, depth: int = BENEATH) -> list[FileInfo]:
-    """The logs in a folder and beneath its `logs` or `runs`; or beneath any that it has."""
-    found = []
-    for entry in listing(folder):
-        if not entry.is_dir and kind_of(entry.name) is not None:
-            found.append(entry)
-        elif entry.is_dir and depth and (everywhere or LOG_FOLDERS.fullmatch(entry.name)):
+    """The logs in a folder and beneath its `logs` or `runs`; or beneath any that it has.
+
+    Where no file has a trainer's name for its log, they are known by what they hold.
+    """
+    entries = listing(folder)
+    files = [entry for entry in entries if not entry.is_dir]
+    found = [entry for entry in files if kind_of(entry.name) is not None]
+    for entry in entries if depth else ():
+        if entry.is_dir and (everywhere or LOG_FOLDERS.fullmatch(entry.name)):
             found += logs_in(entry.location, True, depth - 1)
-    return found
+    return found or [e for e in files if TEXT_FILES.fullmatch(e.name) and _holds_a_loss(e)]
 
 
 def by_kind(entries: Iterable[FileInfo]) -> list[list[FileInfo]]:
@@ -64,31 +93,35 @@ def by_kind(entries: Iterable[FileInfo]) -> list[list[FileInfo]]:
 
     ordered = sorted({entry.location: entry for entry in entries}.values(), key=order)
     groups = ([e for e in ordered if kind_of(e.name) == kind] for kind in range(len(KINDS)))
-    return [group for group in groups if group]
+    return [*filter(None, (*groups, [e for e in ordered if kind_of(e.name) is None]))]
 
 
-def read_table(location: Location, named: Sequence[str] = (), growing: bool = False) -> Table:
+def _parse(source: str, lines: Iterator[str], options: RecordOptions, growing: bool) -> Table:
+    """Its first lines tell the format."""
+    head = list(islice(lines, 500))
+    start, lines = "".join(head).lstrip(), chain(head, lines)
+    clocks = [plain_name(name or "") or "-" for name in (options.step_column, options.epoch_column)]
+    if re.match(r"\[\s*[{\]]|\{\s*\n", start) or '"log_history"' in start:
+        return trainer_state.read(source, json.loads("".join(lines)), options.columns)
+    if re.search(r'(^|\| )\{\s*"', start, re.MULTILINE):
+        return json_lines.read(source, lines, options.columns)
+    whole = takewhile(lambda line: line.endswith("\n"), lines) if growing else lines
+    return delimited.read(source, whole, options.columns, clocks)
+
+
+def read_table(location: Location, options: RecordOptions, growing: bool = False) -> Table:
     """With `growing`, a last line that has no end yet is left for the next time."""
-    source = str(location)
     try:
         with location.open() as file:
-            if re.fullmatch(EVENTS, location.name):
+            start = file.read(64)
+            if re.fullmatch(EVENTS, location.name) or EVENTS_MARK in start:
                 return events.read(location)
-            encoding = json.detect_encoding(file.read(4))
             file.seek(0)
-            text = io.TextIOWrapper(file, encoding, errors="replace")
-            head = text.readlines(2**16)
-            lines = chain(head, text)
-            start = "".join(head).lstrip()
-            if re.match(r"\[\s*[{\]]|\{\s*\n", start) or '"log_history"' in start:
-                return trainer_state.read(source, json.loads(start + text.read()))
-            if location.name.endswith(".log") or re.search(r'(^|\| )\{\s*"', start, re.MULTILINE):
-                return json_lines.read(source, lines)
-            whole = takewhile(lambda line: line.endswith("\n"), lines) if growing else lines
-            return delimited.read(source, whole, named)
+            text = io.TextIOWrapper(file, json.detect_encoding(start), errors="replace")
+            return _parse(str(location), text, options, growing)
     except (OSError, ValueError, RecursionError, CheckpointError) as error:
         raise MetricsError(
             f"{location} cannot be read as metrics: {cause(getattr(error, 'message', error))}.",
-            "give --metrics a trainer_state.json, JSON Lines, a TensorBoard file, or a CSV file "
+            "give a trainer_state.json, JSON Lines, a TensorBoard file, or a CSV file "
             "with an epoch or step column.",
         ) from None

@@ -1,24 +1,16 @@
-"""JSON Lines: LLaMA-Factory's trainer_log.jsonl, fairseq's log, or a loop's own."""
+"""JSON Lines: the logs of LLaMA-Factory, fairseq, mmengine and Detectron2, or a loop's own."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from specstop.records.table import Table
 
 
-def read(source: str, lines: Iterable[str]) -> Table:
-    table = Table.of(source, _entries(lines))
+def read(source: str, lines: Iterable[str], named: Sequence[str]) -> Table:
+    table = Table.of(source, _entries(lines), named)
     if not table.size:
         raise ValueError("no line holds a JSON object")
-    columns = table.columns
-    if "update" in columns and "num_updates" in columns:  # fairseq's epoch, with its fraction
-        columns["epoch"] = columns.pop("update")
-    if "total_steps" in columns and "current_steps" in columns:
-        planned = columns.pop("total_steps").values[-1]
-        if 0 < planned < 2**63:
-            table.planned = int(planned)
-            table.finished = bool(columns["current_steps"].values[-1] >= planned)
     return table
 
 
@@ -33,7 +25,4 @@ def _entries(lines: Iterable[str]) -> Iterator[dict[str, Any]]:
             if start or not line.endswith("\n"):  # other output, or a line still being written
                 continue
             raise ValueError(f"line {number} is not JSON") from None
-        for split in ("train", "valid"):
-            if f"{split}_num_updates" in entry:
-                entry["num_updates"] = entry.pop(f"{split}_num_updates")
         yield entry

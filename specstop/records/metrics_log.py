@@ -1,12 +1,15 @@
 """The files of one log joined, with what a restart has replaced taken out."""
 
-from dataclasses import dataclass
+import posixpath
+from collections import defaultdict
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from specstop.errors import MetricsError
-from specstop.history.restarts import replaced_rows
-from specstop.records.meanings import by_split, find
+from specstop.history.restarts import replaced_rows, resume_order
+from specstop.records import conventions
+from specstop.records.meanings import by_split, find, is_position
 from specstop.records.options import RecordOptions
 from specstop.records.table import Column, Table
 from specstop.spectral.spectrum import Floats
@@ -21,25 +24,49 @@ class MetricsLog:
     epochs: Floats
     used: dict[str, str]  # the column for each meaning
     trouble: MetricsError | None = None  # why there is no training loss
+    notes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, tables: list[Table], options: RecordOptions) -> "MetricsLog":
-        parts = sorted((cls._of_one(table, options) for table in tables), key=_start)
-        log = parts[0] if len(parts) == 1 else _joined(parts)
-        if "loss" in log.used:  # a restart shows first in what is logged most often
-            rows = log.table.columns[log.used["loss"]].rows
+    def of(
+        cls, tables: list[Table], options: RecordOptions, latest_wins: bool = False
+    ) -> "MetricsLog":
+        """With `latest_wins`, a last part that starts afresh is taken alone, and not refused."""
+        parts = [cls._of_one(table, options) for table in tables]
+        try:
+            _check_one_run(parts)
+        except MetricsError:
+            if not latest_wins or _start(parts[-1]):
+                raise
+            folder = _job(parts[-1])
+            alone = [part for part in parts if _job(part) == folder]
+            note = f"Of {len(parts)} logs that are not one run, only the last is read: {folder}."
+            return replace(cls._of_parts(alone), notes=(note,))
+        return cls._of_parts(parts)
+
+    @staticmethod
+    def _of_parts(parts: "list[MetricsLog]") -> "MetricsLog":
+        log = parts[0] if len(parts) == 1 else _joined(sorted(parts, key=_start))
+        loss = log.used.get("loss")
+        if loss:
+            conventions.separate_clocks(log.steps, log.epochs, log.table.columns[loss].rows)
+        closing = conventions.closing_rows(log.steps, log.epochs, log.table.dense(loss))
+        log.steps[closing] = log.epochs[closing] = np.nan
+        if loss:  # a restart shows first in what is logged most often
+            rows = log.table.columns[loss].rows
             clock = log.epochs if np.isnan(log.steps[rows]).all() else log.steps
             log._check_restarts(rows)
             gone = replaced_rows(clock, rows)
+            if clock is log.steps:  # rows that have only an epoch are replaced by that
+                gone |= np.isnan(clock) & replaced_rows(log.epochs, rows)
             log.steps[gone] = log.epochs[gone] = np.nan
         return log
 
     @classmethod
     def _of_one(cls, table: Table, options: RecordOptions) -> "MetricsLog":
-        step, epoch = (
-            find(table, "step", options.step_column),
-            find(table, "epoch", options.epoch_column),
-        )
+        conventions.rename_columns(table)
+        conventions.drop_trainer_summary(table, find(table, "step", options.step_column))
+        step = find(table, "step", options.step_column)
+        epoch = find(table, "epoch", options.epoch_column)
         steps, epochs = table.dense(step), table.dense(epoch)
         for name, values in ((step, steps), (epoch, epochs)):
             if (bad := values[(values < 0) | (values >= 2**53)]).size:
@@ -56,7 +83,9 @@ class MetricsLog:
             used["loss"] = find(table, "loss", options.loss_column)
         except MetricsError as error:
             trouble = error
-        for name in {step or "", epoch or ""} & set(table.columns):
+        for name in [
+            name for name in table.columns if is_position(name, (step or "", epoch or ""))
+        ]:
             del table.columns[name]
         return cls(table, steps, epochs, {k: name for k, name in used.items() if name}, trouble)
 
@@ -88,6 +117,29 @@ class MetricsLog:
                 f"several runs: {steps[back[0]]:g} follows {steps[back[0] - 1]:g}.",
                 "name a column that counts all steps with --step-column, pass --step-column none "
                 "to go by epochs, or give --metrics the files of one run.",
+            )
+
+
+def _job(part: MetricsLog) -> str:
+    """TensorBoard's files in one folder are one log. Any other file stands alone."""
+    source = part.table.source
+    return posixpath.dirname(source) if ".tfevents." in source else source
+
+
+def _check_one_run(parts: list[MetricsLog]) -> None:
+    """Logs of the same series must continue one another. Different series lie side by side."""
+    series: dict[object, dict[str, list[Floats]]] = defaultdict(lambda: defaultdict(list))
+    for part in parts if len(parts) > 1 else ():
+        if len(np.unique(part.clock[~np.isnan(part.clock)])) > 1:  # and not a mere summary
+            held = "loss" in part.used or frozenset(part.table.columns)
+            series[held][_job(part)].append(part.clock)
+    for jobs in series.values():
+        if len(jobs) > 1 and resume_order(list(map(np.concatenate, jobs.values()))) is None:
+            listing = "".join(f"\n  {job}" for job in list(jobs)[-10:])
+            raise MetricsError(
+                f"these {len(jobs)} logs do not continue one another, so they are not one run:"
+                + listing,
+                "pass --metrics FILE for each part of the one run that you mean.",
             )
 
 

@@ -11,15 +11,14 @@ EMPTY = ("", "na", "n/a", "#n/a", "none", "null", "-", "–", "—")
 GROUPED = re.compile(r"-?[1-9]\d{0,2}(?:([.,])\d{3})(?:\1\d{3})*")
 
 
-def read_cells(name: str, cells: list[tuple[int, str]], settled: bool) -> Column:
-    """`settled` says that other cells of the column are plain numbers."""
+def read_cells(name: str, cells: list[tuple[int, str]], settled: bool, counts: bool) -> Column:
+    """`settled` says that its other cells are plain numbers; `counts`, that it is steps."""
     texts = {
         line: re.sub(r"[\s']", "", normalize("NFKC", cell)).replace("−", "-")
         for line, cell in cells
     }
     texts = {line: text for line, text in texts.items() if text.lower() not in EMPTY}
     plain = [text for text in texts.values() if not GROUPED.fullmatch(text)]
-    counts = "step" in name and "loss" not in name
     if counts:  # 1.000 among 500 and 1.500 is a thousand; among 2.000 and 3.000, who knows
         grouped = settled or any(text.isdecimal() or text[-3:] != "000" for text in texts.values())
         clear = grouped = grouped or all("." not in text for text in texts.values())

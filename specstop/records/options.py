@@ -29,6 +29,12 @@ class RecordOptions:
             check_number("--steps-per-epoch", self.steps_per_epoch)
 
     @property
+    def columns(self) -> list[str]:
+        """Every column that the user named."""
+        names = self.metric, self.loss_column, self.lr_column, self.step_column, self.epoch_column
+        return [name for name in names if name]
+
+    @property
     def files(self) -> list[Location]:
         if isinstance(self.metrics, str | os.PathLike):
             return [locate(self.metrics)] if self.metrics else []

@@ -1,8 +1,9 @@
 """A trainer's log as columns of numbers, whatever its format."""
 
 import re
+import shlex
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
@@ -10,10 +11,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from specstop.errors import MetricsError
 from specstop.spectral.spectrum import Floats
 
 Rows = NDArray[np.integer]
 SPLIT_COLUMNS = ("split", "phase", "mode", "stage", "set", "subset")
+EXTREMES = ("__MIN", "__MAX")  # Weights & Biases adds these to every column
 SPLITS = {
     **dict.fromkeys(("train", "training", "fit"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "eval", "dev"), "val"),
@@ -39,14 +42,18 @@ class Table:
     finished: bool = False
 
     @classmethod
-    def of(cls, source: str, entries: Iterable[Mapping[str, object]]) -> "Table":
+    def of(
+        cls, source: str, entries: Iterable[Mapping[str, object]], named: Sequence[str] = ()
+    ) -> "Table":
+        """`named` are the columns that the user named, as they were typed."""
         found: dict[str, tuple[array[int], array[float]]] = {}
         splits: dict[str, list[int]] = {}
         row = -1
         for row, entry in enumerate(entries):
             for name, value in entry.items():
-                if type(value) is str and name in SPLIT_COLUMNS and value.lower() in SPLITS:
-                    splits.setdefault(SPLITS[value.lower()], []).append(row)
+                if type(value) is str and plain_name(name) in SPLIT_COLUMNS:
+                    if split := SPLITS.get(value.strip().lower()):
+                        splits.setdefault(split, []).append(row)
                 elif isinstance(value, int | float | str) and type(value) is not bool:
                     try:
                         number = float(value)
@@ -57,8 +64,9 @@ class Table:
                     found[name][0].append(row)
                     found[name][1].append(number)
         table = cls(source, row + 1, splits={name: np.array(at) for name, at in splits.items()})
-        for name, (rows, values) in found.items():
-            table.add(plain_name(name), Column(np.asarray(rows), np.asarray(values)))
+        names = column_names(source, list(found), named)
+        for name, (rows, values) in zip(names, found.values(), strict=True):
+            table.add(name, Column(np.asarray(rows), np.asarray(values)))
         return table
 
     def add(self, name: str, column: Column) -> None:
@@ -74,11 +82,50 @@ class Table:
         if name and len(column.rows):
             self.columns[name] = column
 
+    def drop(self, rows: Rows) -> None:
+        for name, column in list(self.columns.items()):
+            kept = ~np.isin(column.rows, rows)
+            del self.columns[name]
+            self.add(name, Column(column.rows[kept], column.values[kept]))
+
     def dense(self, name: str | None) -> Floats:
         values = np.full(self.size, np.nan)
         if name:
             values[self.columns[name].rows] = self.columns[name].values
         return values
+
+
+def column_names(source: str, header: Sequence[str], named: Sequence[str]) -> list[str]:
+    """The plain name of each column, or "" for one to pass over.
+
+    An export of Weights & Biases may hold several runs. The user's name for any column picks one.
+    """
+    header = ["" if name.strip().endswith(EXTREMES) else name.strip() for name in header]
+    runs = [_run_of(name) for name in header]
+    if len(offered := dict.fromkeys(filter(None, runs))) > 1:
+        if len(asked := {_run_of(name) for name in named} & offered.keys()) != 1:
+            ranked = sorted(
+                header, key=lambda name: ("loss" not in name.lower(), "val" in name.lower())
+            )
+            ranked = [name for name in ranked if _run_of(name) and "step" not in plain_name(name)]
+            firsts = {_run_of(name): name for name in ranked[::-1]}
+            flags = [_flag_for(firsts[run]) for run in offered if run in firsts]
+            raise MetricsError(
+                f"{source} holds {len(offered)} runs.", "pick one:\n  " + "\n  ".join(flags[:10])
+            )
+        header = [
+            name if run in (*asked, "") else "" for name, run in zip(header, runs, strict=True)
+        ]
+    return list(map(plain_name, header))
+
+
+def _run_of(name: str) -> str:
+    return " ".join(name.rpartition(" - ")[0].lower().split())
+
+
+def _flag_for(name: str) -> str:
+    trains = "loss" in (plain := plain_name(name)) and "val" not in plain
+    return f"{'--loss-column' if trains else '--metric'} {shlex.quote(name)}"
 
 
 @lru_cache(maxsize=4096)

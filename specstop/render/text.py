@@ -40,7 +40,9 @@ def labelled(label: str, text: str) -> str:
     first, *others = text.split("\n")
     lines = wrap(first, f"{label}:".ljust(len(indent)), indent, split_words=False)
     for line in others:
-        lines += wrap(line.strip(), indent + "  " * line.startswith(" "), split_words=False)
+        start = indent + "  " * line.startswith(" ")
+        flag = line.startswith("  --")  # to be pasted, so it stays on one line
+        lines += [start + safe(line.strip())] if flag else wrap(line.strip(), start, None, False)
     return "\n".join(lines)
 
 

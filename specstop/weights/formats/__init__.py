@@ -1,6 +1,7 @@
 """Readers. Each lists a checkpoint's tensors and reads a block of one; none runs its code."""
 
 from dataclasses import replace
+from functools import partial
 
 from specstop.errors import CheckpointError
 from specstop.runs.saved import (
@@ -31,11 +32,13 @@ def read_checkpoint(location: Location, files: Files, within: str | None = None)
         if PIPELINE_LAYER.fullmatch(location.name):
             return _flat(ranks.read_pipeline(location, files, read_file), within)
         if location.name.endswith(SHARD_INDEX) or SHARD.search(location.name):
-            return _flat(sharded.read_shards(location, files, read_file), within)
+            return _flat(
+                sharded.read_shards(location, files, partial(read_file, is_shard=True)), within
+            )
         return read_file(files.window(location), within)
 
 
-def read_file(file: Window, within: str | None = None) -> Contents:
+def read_file(file: Window, within: str | None = None, is_shard: bool = False) -> Contents:
     """One file, whose format is told by its first bytes rather than its name."""
     start = file.read_at(0, min(file.size, 24))
     if not start:
@@ -46,7 +49,7 @@ def read_file(file: Window, within: str | None = None) -> Contents:
         )
     if start[8:9] == b"{":
         with parsing("a safetensors file"):
-            found = read_whole_safetensors(file)
+            found = read_whole_safetensors(file, is_shard)
             return replace(_flat(found.tensors, within), is_mean=found.is_mean)
     if start.startswith(b"PK"):
         with parsing("a zip archive"):

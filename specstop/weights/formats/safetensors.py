@@ -38,9 +38,11 @@ def read_safetensors(file: Window) -> dict[str, Tensor]:
     return _tensors(file, _header_bytes(file))
 
 
-def read_whole_safetensors(file: Window) -> Contents:
+def read_whole_safetensors(file: Window, is_shard: bool) -> Contents:
+    """torch's writer marks a single process's files too, and names only those as shards."""
     header = _header_bytes(file)
-    if RANK_MARK.encode() in header:
+    offsets = saved_offsets(file) if RANK_MARK.encode() in header else None
+    if offsets is not None and (not is_shard or any(map(any, offsets.values()))):
         raise MatrixError(
             "is one rank's part of a distributed checkpoint.",
             "give the folder with every rank's file, under the names that they were saved with.",
