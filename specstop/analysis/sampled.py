@@ -1,6 +1,7 @@
 """A run's checkpoints in order, known by a few of their weights and not by a spectrum."""
 
 import math
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
@@ -57,7 +58,7 @@ class SampledCheckpoints(CheckpointSpectra):
         return replace(snapshot, matrix=INFO, eigenvalues=np.sort(sample**2), sample=sample)
 
 
-def _sample(tensors: dict[str, Tensor]) -> np.ndarray:
+def _sample(tensors: Mapping[str, Tensor]) -> np.ndarray:
     """From the middle of some tensors, which are spread from the first to the last."""
     keys = sorted(k for k, t in tensors.items() if t.dtype in FLOATS and t.stored and all(t.shape))
     sample = np.zeros((TENSORS, EACH))

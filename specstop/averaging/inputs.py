@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,7 +29,7 @@ class WeightFile:
     """A safetensors file or, with a `root`, one that torch.save wrote."""
 
     name: str
-    tensors: dict[str, Tensor]
+    tensors: Mapping[str, Tensor]
     metadata: dict[str, str] = field(default_factory=dict)
     root: Any = None  # its inert pickle, without the state of the training
     views: dict[str, View] = field(default_factory=dict)

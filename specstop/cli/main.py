@@ -91,6 +91,7 @@ def main() -> None:
     try:
         cli(prog_name="specstop")
     except SystemExit as ending:
+        gc.freeze()  # or Python would collect every object once more as it exits
         if ending.code != INTERRUPTED:
             raise
         # A solve cannot be interrupted, and BLAS must not be unloaded from under it.

@@ -1,4 +1,4 @@
-"""History: one matrix over one run. Restarts, deletions and copies are handled here alone."""
+"""History: one matrix over one run. It follows restarts, deletions and copies."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
@@ -13,7 +13,8 @@ from specstop.history.snapshot import FAILURE, FittedCheckpoint, Snapshot, Snaps
 from specstop.history.validation import Metric
 from specstop.runs.positions import Position, arrange
 from specstop.settings import Settings
-from specstop.spectral.tail import fit_tail
+from specstop.spectral.spectrum import Floats
+from specstop.spectral.tail import TailFit, fit_tail
 
 Journal = Callable[[list[Snapshot]], None]
 
@@ -27,17 +28,15 @@ class Save(NamedTuple):
 
 
 class History:
-    """`points` is the run as it stands. Every change also goes to `journal`, for a log."""
+    """`checkpoints` is the run as it stands. Every change also goes to `journal`, for a log."""
 
     def __init__(self, settings: Settings, journal: Journal | None = None) -> None:
         self.settings, self._journal = settings, journal
         self.unit = "step"
         self.checkpoints: list[FittedCheckpoint] = []
         self.failed: list[Snapshot] = []
-        self.not_finite: list[
-            Position
-        ] = []  # checkpoints after the last point whose weights are not finite
-        self.error: MatrixError | None = None  # why there are no points
+        self.not_finite: list[Position] = []  # later checkpoints, whose weights hold NaN
+        self.error: MatrixError | None = None  # why there are no checkpoints
         self.warnings: list[str] = []
         self.doubtful: list[Snapshot] = []  # perhaps an earlier job's
         self.deleted: set[Snapshot] = set()  # their files are gone or were written over
@@ -47,9 +46,8 @@ class History:
         self.revision = 0  # goes up whenever the past changes
         self._snapshots: dict[SnapshotKey, Snapshot] = {}
         self._fresh: list[tuple[Snapshot, bool]] = []  # and whether its arrival means a restart
-        self._last_seen: set[tuple[str, str]] | None = (
-            None  # each path and version at the last look
-        )
+        self._fits: dict[Snapshot, TailFit | None] = {}  # that wait for `rebuild`
+        self._last_seen: set[tuple[str, str]] | None = None  # paths and versions, at `rebuild`
 
     @property
     def offset(self) -> int:
@@ -61,9 +59,9 @@ class History:
         return [snapshot for snapshot in self._snapshots.values() if snapshot.dropped == dropped]
 
     def load(self, snapshots: Iterable[Snapshot]) -> None:
-        """Take what a log holds, in its order."""
+        """Add the snapshots of a spectrum log, in its order."""
         for snapshot in snapshots:
-            if not snapshot.dropped:  # whatever failed for this file before is settled
+            if not snapshot.dropped:  # an earlier failure to read this file no longer counts
                 self._snapshots.pop((snapshot.path, FAILURE), None)
             self._snapshots[snapshot.key] = snapshot
 
@@ -76,18 +74,18 @@ class History:
         self._write([replace(snapshot, dropped=True) for snapshot in dict.fromkeys(snapshots)])
 
     def append(self, snapshot: Snapshot) -> None:
-        """Add a live model's latest. A place that is not past the last means a restart."""
-        self.unit, (place,), _ = arrange([snapshot.counters])
-        if self.checkpoints and place.position is not None:  # the run may count its epochs from 0
+        """Add a live model's latest. A position that is not past the last means a restart."""
+        self.unit, (at,), _ = arrange([snapshot.counters])
+        if self.checkpoints and at.position is not None:  # the run may count its epochs from 0
             first = self.checkpoints[0].at
-            place = replace(place, time=place.position + first.time - (first.position or 0))
-        self.rewind(place.position or 0)
+            at = replace(at, time=at.position + first.time - (first.position or 0))
+        self.rewind(at.position or 0)
         self._write([snapshot])
         if snapshot.error:
-            self.not_finite.append(place)
+            self.not_finite.append(at)
         else:
             self.revision += bool(self.not_finite)
-            self.checkpoints.append(self._fitted(place, snapshot))
+            self.checkpoints.append(self._fitted(at, snapshot))
             self.not_finite = []
 
     def rewind(self, position: float) -> None:
@@ -126,7 +124,7 @@ class History:
         return {(s.path, s.version) for s in read if s.shuffled is not None or not shuffled}
 
     def add(self, snapshot: Snapshot) -> None:
-        """Add what was read from a file, in any order. `settle` then puts it in its place."""
+        """Add what was read from a file, in any order. `rebuild` then finds its position."""
         old = self._snapshots.get(snapshot.key)
         old = None if old is None or old.dropped else old
         if old and snapshot.error and old.version == snapshot.version:
@@ -140,6 +138,8 @@ class History:
                 self._last_seen is not None and (snapshot.path, FAILURE) not in self._snapshots
             )
             self._fresh.append((snapshot, bool(old) or appeared))
+        if snapshot.eigenvalues is not None:  # now, while other checkpoints are being solved
+            self._fits[snapshot] = self._fit(snapshot.eigenvalues)
         self._write([snapshot])
 
     def frozen_since(self) -> FittedCheckpoint | None:
@@ -158,7 +158,7 @@ class History:
         only: Collection[str] | None = None,
         growing: bool = False,
     ) -> None:
-        """Work out `points`. `files` gives the version of each checkpoint that is on disk.
+        """Put the snapshots in order. `files` gives the version of each that is on disk.
 
         With `growing`, a job is still writing, and what it has not finished is held back.
         """
@@ -225,7 +225,7 @@ class History:
             self._drop(s for s in earlier if not s.counters.is_before(first))
 
     def _whole(self, standing: list[Snapshot], files: Mapping[str, str]) -> list[Snapshot]:
-        """What the job that is writing has surely saved, and all before it."""
+        """The snapshots up to the first checkpoint that a running job has not finished."""
         read = {snapshot.path for snapshot in standing if snapshot.error is None}
         # What was read of a checkpoint stands while it is being deleted or written again.
         standing = [s for s in standing if s.error is None or s.not_finite or s.path not in read]
@@ -258,31 +258,35 @@ class History:
             self.checkpoints,
         )
         self.checkpoints = []
-        for place, snapshot in placed:
-            checkpoint = known.get(snapshot) or self._fitted(place, snapshot)
+        for at, snapshot in placed:
+            checkpoint = known.get(snapshot) or self._fitted(at, snapshot)
             self.checkpoints.append(
-                checkpoint if checkpoint.at == place else replace(checkpoint, at=place)
+                checkpoint if checkpoint.at == at else replace(checkpoint, at=at)
             )
         not_finite = [snapshot for snapshot in self.failed if snapshot.not_finite]
         if not_finite and placed:
-            places = arrange([s.counters for s in (*(s for _, s in placed), *not_finite)])[1][
+            positions = arrange([s.counters for s in (*(s for _, s in placed), *not_finite)])[1][
                 len(placed) :
             ]
-            places = [place for place in places if place.time > placed[-1][0].time]
+            positions = [at for at in positions if at.time > placed[-1][0].time]
         else:
-            places = []
+            positions = []
         grown = (
             self.checkpoints[: len(before)] == before
-            and places[: len(self.not_finite)] == self.not_finite
+            and positions[: len(self.not_finite)] == self.not_finite
         )
         self.revision += not grown
-        self.not_finite = places
+        self.not_finite = positions
 
-    def _fitted(self, place: Position, snapshot: Snapshot) -> FittedCheckpoint:
-        spectrum, settings = snapshot.eigenvalues, self.settings
-        assert spectrum is not None
-        fit = fit_tail(spectrum, None, settings.min_tail, settings.p_threshold)
-        return FittedCheckpoint(place, snapshot, spectrum, fit)
+    def _fitted(self, at: Position, snapshot: Snapshot) -> FittedCheckpoint:
+        assert snapshot.eigenvalues is not None
+        fit = (
+            self._fits.pop(snapshot) if snapshot in self._fits else self._fit(snapshot.eigenvalues)
+        )
+        return FittedCheckpoint(at, snapshot, snapshot.eigenvalues, fit)
+
+    def _fit(self, spectrum: Floats) -> TailFit | None:
+        return fit_tail(spectrum, None, self.settings.min_tail, self.settings.p_threshold)
 
 
 def _span(snapshots: Collection[Snapshot]) -> str:

@@ -1,4 +1,4 @@
-"""One matrix of one checkpoint, reduced to its eigenvalues; and the same, placed and fitted."""
+"""One matrix of one checkpoint as its eigenvalues, and with its position and fit."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -41,7 +41,7 @@ class Snapshot:
 
     @property
     def key(self) -> SnapshotKey:
-        """A later snapshot of the same slot replaces an earlier one.
+        """A later snapshot with the same key replaces an earlier one.
 
         A failure replaces no spectrum: it may come from a checkpoint that is being deleted.
         """
@@ -61,7 +61,7 @@ class Snapshot:
 
 @dataclass(frozen=True, eq=False)
 class FittedCheckpoint:
-    """A snapshot at its place in the run, with its free fit."""
+    """A snapshot at its position in the run, with its free fit."""
 
     at: Position
     snapshot: Snapshot

@@ -28,7 +28,7 @@ X_MIN_RISE, ALPHA_RISE = 1.25, 1.03
 
 @dataclass(frozen=True)
 class _Seen:
-    index: int  # among all points
+    index: int  # among all checkpoints
     time: float
     fit: TailFit
     profile: Profile
@@ -44,7 +44,7 @@ class _Seen:
 
 
 class Phases:
-    """Indices are into the run's points. Each attribute is as of the latest."""
+    """Indices are into the run's checkpoints. Each attribute is as of the latest."""
 
     def __init__(self, settings: Settings) -> None:
         self.second: int | None = None

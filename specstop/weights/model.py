@@ -36,6 +36,7 @@ class Model:
     refused: Mapping[str, str] = field(default_factory=dict)  # keys, with the reason
     base: "Model | None" = None  # of an adapter, whose tensors here are merged into it
     base_name: str = ""
+    _slices: dict[Target, Slice | None] = field(default_factory=dict, init=False)
 
     def _matrix(self, key: str) -> Tensor:
         """The tensor, flattened if it is a convolution's kernel."""
@@ -104,6 +105,11 @@ class Model:
         check_alone(key, tensors, key in self._projections)
 
     def _slice(self, target: Target) -> Slice | None:
+        if target not in self._slices:
+            self._slices[target] = self._find_slice(target)
+        return self._slices[target]
+
+    def _find_slice(self, target: Target) -> Slice | None:
         key, tensors = target.key, self.tensors
         self._check(key)
         found = self._projections.get(key) or Projection(key, "", "qkv", None, None)

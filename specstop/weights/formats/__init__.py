@@ -1,5 +1,6 @@
 """Readers. Each lists a checkpoint's tensors and reads a block of one; none runs its code."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -66,7 +67,7 @@ def read_file(file: Window, within: str | None = None, is_shard: bool = False) -
     )
 
 
-def _flat(tensors: dict[str, Tensor], within: str | None) -> Contents:
+def _flat(tensors: Mapping[str, Tensor], within: str | None) -> Contents:
     chosen = nesting.select(tensors, within)
     if within and not chosen:
         raise nesting.no_such_part(within, tensors)

@@ -3,7 +3,7 @@
 import re
 import struct
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -94,10 +94,10 @@ def model_tensors(
     chosen = select(tensors, rest, asked=within or "")
     if within and not chosen:
         raise no_such_part(within, flatten(root, as_tensor))
-    return chosen
+    return dict(chosen)
 
 
-def select(tensors: dict[str, T], prefix: str | None, asked: str = "") -> dict[str, T]:
+def select(tensors: Mapping[str, T], prefix: str | None, asked: str = "") -> Mapping[str, T]:
     """The weights under a prefix: no optimiser state, and averages only if nothing else."""
     if OPTIMISER.search(f"{asked or prefix or ''}."):
         raise CheckpointError(
@@ -111,18 +111,17 @@ def select(tensors: dict[str, T], prefix: str | None, asked: str = "") -> dict[s
             for key, tensor in tensors.items()
             if key.replace("/", ".").startswith(start)
         }
-    for unwanted in (OPTIMISER, AVERAGED):
-        kept = {key: tensor for key, tensor in tensors.items() if not _matches(unwanted, key)}
-        tensors = kept if kept or unwanted is OPTIMISER else tensors
-    return tensors
+    keys = _weight_keys(tuple(tensors))
+    return tensors if len(keys) == len(tensors) else {key: tensors[key] for key in keys}
 
 
-@lru_cache(maxsize=1 << 16)  # every checkpoint of a run has the same keys
-def _matches(pattern: re.Pattern[str], key: str) -> bool:
-    return pattern.search(key) is not None
+@lru_cache(maxsize=4)  # every checkpoint of a run has the same keys
+def _weight_keys(keys: tuple[str, ...]) -> list[str]:
+    weights = [key for key in keys if not OPTIMISER.search(key)]
+    return [key for key in weights if not AVERAGED.search(key)] or weights
 
 
-def no_such_part(within: str, tensors: dict[str, T]) -> CheckpointError:
+def no_such_part(within: str, tensors: Mapping[str, T]) -> CheckpointError:
     parts = list(dict.fromkeys(key.split(".")[0] for key in tensors))
     return CheckpointError(
         f"holds no weights under {within!r}.",

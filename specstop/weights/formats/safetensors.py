@@ -17,6 +17,7 @@ from specstop.weights.formats.tensor import (
     CODES,
     MEAN_MARK,
     Contents,
+    LazyTensors,
     Strided,
     Tensor,
     Window,
@@ -34,7 +35,7 @@ RANK_MARK = "DCP_SHARDING_INFO"
 Header = dict[str, tuple[Shape, str, int, int]]
 
 
-def read_safetensors(file: Window) -> dict[str, Tensor]:
+def read_safetensors(file: Window) -> Mapping[str, Tensor]:
     return _tensors(file, _header_bytes(file))
 
 
@@ -83,10 +84,10 @@ def _dtype(code: str) -> str:
     return DTYPES.get(code) or KINDS.get(code[0], code[0].lower()) + code[1:].lower()
 
 
-def _tensors(file: Window, text: bytes) -> dict[str, Tensor]:
+def _tensors(file: Window, text: bytes) -> Mapping[str, Tensor]:
     length = len(text)
-    header = (_header if length <= CACHED_HEADER_BYTES else _header.__wrapped__)(text)
-    data = file.part(8 + length, max((end for *_, end in header.values()), default=0))
+    header, size = (_header if length <= CACHED_HEADER_BYTES else _header.__wrapped__)(text)
+    data = file.part(8 + length, size)
 
     def tensor(shape: Shape, dtype: str, start: int, end: int) -> Tensor:
         def read(rows: range, columns: range) -> Floats:
@@ -98,11 +99,12 @@ def _tensors(file: Window, text: bytes) -> dict[str, Tensor]:
 
         return Tensor(shape, dtype, read, stored if dtype in CODES else None)
 
-    return {key: tensor(*entry) for key, entry in header.items()}
+    return LazyTensors(header, lambda entry: tensor(*entry))
 
 
 @lru_cache(maxsize=2)  # the checkpoints of one run have the same header
-def _header(text: bytes) -> Header:
+def _header(text: bytes) -> tuple[Header, int]:
+    """Each tensor's entry, and the size of the data."""
     header: Header = {}
     for key, entry in json.loads(text).items():
         if key == "__metadata__":
@@ -115,4 +117,4 @@ def _header(text: bytes) -> Header:
         if code in DTYPES and end - start != math.prod(shape) * int(code[-2:]) // 8:
             raise ValueError(f"the size of {key!r} does not fit its shape")
         header[key] = shape, _dtype(code), start, end
-    return header
+    return header, max((end for *_, end in header.values()), default=0)

@@ -4,7 +4,7 @@ import math
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
@@ -41,11 +41,27 @@ class Tensor(NamedTuple):
         return self.read(range(self.shape[0]), range(self.shape[1]))
 
 
+class LazyTensors(Mapping[str, Tensor]):
+    """Makes each tensor when it is asked for. A scan wants one of a checkpoint's hundreds."""
+
+    def __init__(self, entries: Mapping[str, Any], make: Callable[[Any], Tensor]) -> None:
+        self._entries, self._make = entries, make
+
+    def __getitem__(self, key: str) -> Tensor:
+        return self._make(self._entries[key])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+
 @dataclass(frozen=True)
 class Contents:
     """A checkpoint's model tensors by key, and the plain numbers saved beside them."""
 
-    tensors: dict[str, Tensor]
+    tensors: Mapping[str, Tensor]
     numbers: dict[str, float] = field(default_factory=dict)
     is_mean: bool = False  # written by `specstop average`
 

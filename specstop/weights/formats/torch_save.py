@@ -16,6 +16,7 @@ from specstop.weights.formats.tensor import (
     CODES,
     MEAN_MARK,
     Contents,
+    LazyTensors,
     Strided,
     Tensor,
     Window,
@@ -105,7 +106,7 @@ def open_zip(archive: Archive, pickled: str) -> Opened:
 def read_zip(archive: Archive, pickled: str, within: str | None) -> Contents:
     opened, mark = open_zip(archive, pickled), pickled.replace("data.pkl", f"{MEAN_MARK}.json")
     views, numbers = _zip_index(opened.pickle, within)
-    return Contents({k: opened.tensor(v) for k, v in views.items()}, numbers, archive.has(mark))
+    return Contents(LazyTensors(views, opened.tensor), numbers, archive.has(mark))
 
 
 def _zip_index(data: bytes, within: str | None) -> Index:
@@ -122,7 +123,7 @@ def _zip_index(data: bytes, within: str | None) -> Index:
 def read_legacy(file: Window, within: str | None) -> Contents:
     opened, root = open_legacy(file)
     views, numbers = _index(root, within)
-    return Contents({key: opened.tensor(view) for key, view in views.items()}, numbers)
+    return Contents(LazyTensors(views, opened.tensor), numbers)
 
 
 def open_legacy(file: Window) -> tuple[Opened, Any]:
