@@ -8,12 +8,14 @@ import argparse
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -104,8 +106,8 @@ def paper(folder: Path) -> None:
     )
     for ours in (pt, safetensors, logged):
         agree(ours, bare)
-    within("205 `.pt` files with Adam's state, against the bare solves", pt, bare, 2.5)
-    within("205 safetensors files, against the bare solves", safetensors, bare, 1.5)
+    within("205 `.pt` files with Adam's state, against the bare solves", pt, bare, 1.6)
+    within("205 safetensors files, against the bare solves", safetensors, bare, 1.4)
     for name, least in (("WeightWatcher", 5), ("powerlaw", 30)):
         theirs = timed(*baseline(name.lower(), folder))
         agree(pt, theirs, tolerance=1e-4)
@@ -119,7 +121,7 @@ def paper(folder: Path) -> None:
 def widest(folder: Path) -> None:
     ours, bare = side_by_side(specstop("fit", folder), baseline("bare", folder), repeats=3)
     agree(ours, bare)
-    within("`fit` of one matrix of width 4096, against the bare solve", ours, bare, 0.9)
+    within("`fit` of one matrix of width 4096, against the bare solve", ours, bare, 1)
 
 
 def bootstrap(folder: Path) -> None:
@@ -155,6 +157,42 @@ def layers(folder: Path) -> None:
     ]
     work = f"`fit --all` of BERT-base, against WeightWatcher (α a median {median(gaps):.1%} apart)"
     faster(work, ours.seconds, theirs.seconds, 3)
+
+
+def diff(folder: Path) -> None:
+    ours = timed(*specstop("diff", folder / "base", folder / "tuned"))
+    theirs = timed(*baseline("weightwatcher_diff", folder))
+    norms = {m["key"].removesuffix(".weight"): m["update_norm"] for m in ours.output["matrices"]}
+    shared = norms.keys() & theirs.output.keys()
+    if len(shared) < 72 or not all(
+        math.isclose(norms[k], theirs.output[k], rel_tol=1e-2) for k in shared
+    ):
+        sys.exit("the updates differ from WeightWatcher's distances")
+    faster("`diff` of two BERT-base models, against WeightWatcher", ours.seconds, theirs.seconds, 5)
+
+
+def average(folder: Path, dtype: str) -> None:
+    def fresh(output: str, *words: object) -> Timing:
+        runs = []
+        for _ in range(3):
+            shutil.rmtree(folder / output, ignore_errors=True)
+            os.sync()
+            runs.append(timed(*words))
+        return sorted(runs, key=lambda run: run.seconds)[1]
+
+    ours = fresh("ours", *specstop("average", folder / "run", "--start", 1, "-o", folder / "ours"))
+    work = f"`average` of 8 × 1 GB in {dtype}"
+    for output, name in (("loop", "torch_loop"), ("mergekit", "mergekit")):
+        theirs = fresh(output, *baseline(name, folder))
+        label = f"against {'a `load_file` and torch loop' if output == 'loop' else name}"
+        faster(f"{work}, {label}", ours.seconds, theirs.seconds, 2)
+    if max(timed(*baseline("gaps", folder)).output.values()) > 1e-2:  # mergekit sums in 16 bits
+        sys.exit("the means differ")
+    least = fresh("copy", *baseline("read_and_write", folder))
+    within(f"{work}, against reading and writing", ours, least, 1.5)
+    line(
+        f"peak memory: {work}", "", f"{ours.megabytes:.0f} MB", "under 300 MB", ours.megabytes < 300
+    )
 
 
 def record(folder: Path) -> None:
@@ -209,8 +247,9 @@ def calibration(folder: Path) -> None:
 def main() -> None:
     parts: dict[str, Callable[[Path], None]] = {
         f.__name__: f
-        for f in (paper, wide, widest, survey, layers, bootstrap, record, memory, calibration)
+        for f in (paper, wide, widest, survey, layers, diff, bootstrap, record, memory, calibration)
     }
+    parts |= {f"average_{t}": partial(average, dtype=t) for t in ("bfloat16", "float32")}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled

@@ -110,6 +110,73 @@ def weightwatcher_layers(folder: Path) -> dict[str, Any]:
     return details[shared].astype(float).to_dict("index")
 
 
+def weightwatcher_diff(folder: Path) -> dict[str, Any]:
+    """α of both models, and the norm of each update."""
+    from transformers import AutoModel
+    from weightwatcher import WeightWatcher
+
+    base, tuned = (AutoModel.from_pretrained(folder / name) for name in ("base", "tuned"))
+    for model in (base, tuned):
+        WeightWatcher(model).analyze(plot=False)
+    distances = WeightWatcher().distances(base, tuned, method="raw")[-1].dropna(subset="delta_W")
+    return dict(zip(distances.longname, distances.delta_W.astype(float), strict=True))
+
+
+def _models(folder: Path) -> list[Path]:
+    return sorted((folder / "run").glob("checkpoint-*/model.safetensors"))
+
+
+def read_and_write(folder: Path) -> dict[str, Any]:
+    """The least that a mean needs: every input read, and one of them written."""
+    buffer = bytearray(2**20)
+    with (folder / "copy").open("wb") as out:
+        for index, path in enumerate(_models(folder)):
+            with path.open("rb", buffering=0) as file:
+                while size := file.readinto(buffer):
+                    out.write(memoryview(buffer)[: size * (index == 0)])
+    return {}
+
+
+def torch_loop(folder: Path) -> dict[str, Any]:
+    """As people write it, summing in float32."""
+    from safetensors.torch import load_file, save_file
+
+    total: dict[str, Any] = {}
+    for path in (paths := _models(folder)):
+        state = load_file(path)
+        for key, tensor in state.items():
+            total[key] = total[key].add_(tensor) if key in total else tensor.float().clone()
+    mean = {key: (tensor / len(paths)).to(state[key].dtype) for key, tensor in total.items()}
+    (folder / "loop").mkdir()
+    save_file(mean, folder / "loop/model.safetensors")
+    return {}
+
+
+def mergekit(folder: Path) -> dict[str, Any]:
+    from mergekit.config import MergeConfiguration
+    from mergekit.merge import MergeOptions, run_merge
+
+    models = [{"model": str(path.parent), "parameters": {"weight": 1}} for path in _models(folder)]
+    config = MergeConfiguration.model_validate({"merge_method": "linear", "models": models})
+    run_merge(config, str(folder / "mergekit"), MergeOptions(copy_tokenizer=False, quiet=True))
+    return {}
+
+
+def gaps(folder: Path) -> dict[str, Any]:
+    """How far each other mean is from specstop's, over the size of the weights."""
+    from safetensors.torch import load_file
+
+    ours, found = load_file(folder / "ours/model.safetensors"), {}
+    for name in ("loop", "mergekit"):
+        files = (folder / name).glob("*.safetensors")
+        theirs = {key: tensor for file in files for key, tensor in load_file(file).items()}
+        found[name] = max(
+            float((tensor.float() - theirs[key].float()).norm() / tensor.float().norm())
+            for key, tensor in ours.items()
+        )
+    return found
+
+
 def draw_and_sort() -> dict[str, Any]:
     rng, started = np.random.default_rng(0), time.perf_counter()
     for alpha in (1.5, 2, 2.5, 3):
@@ -128,6 +195,11 @@ if __name__ == "__main__":
             powerlaw,
             powerlaw_bootstrap,
             draw_and_sort,
+            weightwatcher_diff,
+            read_and_write,
+            torch_loop,
+            mergekit,
+            gaps,
         )
     }
     with contextlib.redirect_stdout(sys.stderr):

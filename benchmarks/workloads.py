@@ -79,6 +79,23 @@ def write_record(folder: Path, rows: int) -> None:
             file.write(f"{-(-step // each)},{step},{1 + value:.6f},0.0001,{valid}\n")
 
 
+def write_llamas(folder: Path, dtype: torch.dtype, layers: int) -> None:
+    """Eight checkpoints of about 1 GB, each a small step from the last."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_key_value_heads": 4}
+    with torch.device("meta"):
+        model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, dtype=dtype, **sizes))
+    model.config.architectures = [type(model).__name__]
+    shapes = {key: weight.shape for key, weight in model.state_dict().items()}
+    noise = 0.02 * torch.randn(max(shape.numel() for shape in shapes.values()))
+    for step in range(1, 9):
+        values = (noise + noise.roll(step) / 10).to(dtype)
+        model.config.save_pretrained(saved := folder / f"run/checkpoint-{step}")
+        state = {key: values[: s.numel()].reshape(s).clone() for key, s in shapes.items()}
+        save_file(state, saved / "model.safetensors", {"format": "pt"})
+
+
 def main(name: str, folder: Path) -> None:
     if name == "paper":
         write(folder, translator(), [KEY], 205, ["pt", "safetensors"])
@@ -93,6 +110,18 @@ def main(name: str, folder: Path) -> None:
         from transformers import AutoModel
 
         AutoModel.from_pretrained(PUBLISHED).save_pretrained(folder)
+    elif name == "diff":
+        from transformers import AutoModel
+
+        model = AutoModel.from_pretrained(PUBLISHED)
+        model.save_pretrained(folder / "base")
+        for weight in model.parameters():
+            weight.data += 0.001 * torch.randn_like(weight)
+        model.save_pretrained(folder / "tuned")
+    elif name == "average_bfloat16":
+        write_llamas(folder, torch.bfloat16, 8)
+    elif name == "average_float32":
+        write_llamas(folder, torch.float32, 3)
     elif name == "record":
         for rows in (100_000, 1_000_000):
             write_record(folder / str(rows), rows)

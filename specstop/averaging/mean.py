@@ -16,7 +16,7 @@ from specstop.weights.loading import about
 from specstop.weights.refusals import FULL_PRECISION, QUANTISED
 
 PIECE = 2**20  # elements for one thread at a time
-BLOCK = 2**16  # of those, the most that are summed at once, so as to stay in the processor's cache
+BLOCK = 2**18  # of those, the most that are summed at once, so as to stay in the processor's cache
 Piece = Callable[[], np.ndarray]
 
 
