@@ -15,7 +15,7 @@ from specstop.history.history import History, Save
 from specstop.keywords import AverageOptions, PathLike, public
 from specstop.rules.keep import best_by_metric
 from specstop.rules.replay import Replay
-from specstop.rules.span import Span, choose_span, saves_in
+from specstop.rules.span import Span, choose_span, members_of
 from specstop.runs.discovery import find_run
 from specstop.runs.options import ReadOptions
 from specstop.runs.positions import arrange
@@ -100,7 +100,7 @@ def _span(history: History, start: int | None, end: int | None) -> Span:
     first, last = (None if at is None else at + history.offset for at in (start, end))
     if first is not None and last is not None:
         return Span(first - 0.5, last, "given", "You gave this span.")
-    span = choose_span(Replay(history).catch_up(), last)
+    span = choose_span(Replay(history).catch_up(), [s.time for s in history.on_disk or ()], last)
     if first is None:
         return span
     run_end = history.on_disk[-1].time if history.on_disk else max(first, span.end)
@@ -123,7 +123,8 @@ def _members(history: History, span: Span, source: Source, asked: bool) -> list[
             f"{source.location} has no checkpoint in that span.",
             f"give --start and --end in {history.unit}s, from {first} to {last}.",
         )
-    return saves_in(span, saves)
+    times = members_of(span, [save.time for save in saves])
+    return [save for save in saves if save.time in times]
 
 
 def _positions(history: History, span: Span, saves: list[Save]) -> tuple[int, int]:

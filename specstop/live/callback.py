@@ -3,13 +3,15 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Unpack
 
+from specstop.analysis.average import AverageResult
 from specstop.analysis.options import Options
 from specstop.errors import SpecstopError
 from specstop.keywords import MonitorOptions, public
+from specstop.live.disk_mean import DiskMean
 from specstop.live.kept_copies import KeptCopies
 from specstop.live.live_matrix import LiveMatrix
 from specstop.live.live_run import LiveRun
@@ -18,6 +20,7 @@ from specstop.live.notices import logger, warn
 from specstop.rules.keep import best_by_metric, nearest, to_verdict
 from specstop.rules.rule import Decision, Plan
 from specstop.rules.verdict import Verdict
+from specstop.runs.kept import MEANS
 from specstop.runs.storage import URL
 from specstop.settings import check_count
 
@@ -34,24 +37,30 @@ class BaseCallback:
         *,
         stop: bool = True,
         every_n_steps: int | None = None,
+        average: bool = False,
         **options: Unpack[MonitorOptions],
     ) -> None:
-        """`stop=False` only observes. The other options are those of `Monitor`."""
+        """`stop=False` only observes. The other options are those of `Monitor`.
+
+        With `average=True`, the job ends by writing a mean of its checkpoints: see `averaged`.
+        """
         if every_n_steps is not None:
             check_count("every_n_steps", every_n_steps)
-        self._matrix, self._stop = matrix, bool(stop)
+        self._matrix, self._stop, self._average = matrix, bool(stop), bool(average)
         self._every_n_steps = None if every_n_steps is None else int(every_n_steps)
         self._given = {name: _plain(value) for name, value in options.items()}
         self._options = Options.of(self._given)
         self._saved: dict[str, Any] | None = None  # a state that waits for training to start
         self._run: LiveRun | None = None
         self._copies = KeptCopies("")
+        self._mean: DiskMean | None = None
         self._leads = True  # this process decides, and writes
         self._rotates = self._failed = self._stop_needs_marker = False
         self._last_save = 0.0  # the time of the trainer's own latest save
         self._final: Verdict | None = None  # a stop that was acted on
         self.monitor: Monitor | None = None
         self.verdict: Verdict | None = None
+        self.averaged: AverageResult | None = None
 
     @contextmanager
     def _harmless(self, mistakes_raise: bool = False) -> Iterator[None]:
@@ -66,8 +75,9 @@ class BaseCallback:
 
     def _start(self, model: Any, unit: str, folder: str, from_zero: bool = False) -> None:
         """A mistake in the options raises here, before a fresh job's first step."""
-        self._run = self.monitor = self.verdict = self._final = None
+        self._run = self.monitor = self.verdict = self._final = self.averaged = None
         self._copies, self._last_save = KeptCopies(folder), 0.0
+        self._mean = DiskMean(self._copies.own) if self._average and self._leads else None
         with self._harmless(mistakes_raise=not self._saved):
             matrix = LiveMatrix(model, self._matrix, self._options, optional=True)
             self._run = LiveRun(matrix, unit, self._options, from_zero)
@@ -81,22 +91,32 @@ class BaseCallback:
         saved, self._saved, self._last_save = self._saved, None, time
         if not saved:
             return
-        stop = saved.get("stop")
+        earlier: dict[str, Any] = {}
         with self._harmless():
-            stop = self._copies.resume(saved, time, near).get("stop") or stop
+            earlier = self._copies.resume(saved, time, near)
         with self._harmless():
+            stop = earlier.get("stop") or saved.get("stop")
             self._final = Verdict.from_plain(stop) if stop and self._stop else None
             if self._run:
                 self._run.restore(saved)
+            if self._mean and earlier.get("parts") and not self._final:
+                self._mean.take_over(earlier["folder"], earlier["parts"], time)
+            elif self._mean and self._final and (done := earlier.get("averaged")):
+                output = earlier["folder"] / MEANS / os.path.basename(done["output"])
+                self.averaged = _result(done | {"output": str(output)})
 
-    def _announce(self, plan: Plan, saves: bool) -> None:
+    def _announce(self, plan: Plan, steps: float, saves: bool) -> None:
         """Warn of a set-up in which nothing can be decided, or nothing kept."""
         if not (self._run and self._leads):
             return
+        if self._mean:
+            self._mean.planned = plan.epochs if self._run.unit == "epoch" else steps
         if self._final:
             warn("this job had stopped, and trains no further. Pass stop=False to go on.")
         elif advice := self._run.replay.rule.why_idle(plan):
             warn(f"with these settings, no rule can ever decide: {advice}.")
+        elif not saves and self._average:
+            warn("the trainer saves no checkpoints, so there will be nothing to average.")
         elif not saves and self._stop:
             warn("the trainer saves no checkpoints, so a stop can keep only its own weights.")
         elif self._rotates and URL.match(str(self._copies.folder).replace(":/", "://", 1)):
@@ -133,6 +153,7 @@ class BaseCallback:
         if not news:
             return False
         self.verdict = Verdict.from_plain(news["verdict"])
+        self.averaged = _result(news["averaged"]) if news.get("averaged") else self.averaged
         if self._stop and self.verdict.should_stop:
             self._final = self.verdict
         return self._final is not None
@@ -178,7 +199,23 @@ class BaseCallback:
         if saves and history.metric and (best := best_by_metric(history.metric, saves)):
             wanted.append(best)
         self._copies.protect({save.time for save in wanted}, self._rotates)
-        self._copies.record(self._last_save)
+        with self._harmless():
+            if self._mean and saves:
+                latest = Path(str(saves[-1].path))
+                self._mean.add(latest, self._copies.saves[-1].copy_name, saves[-1].time, run.replay)
+        self._record()
+
+    def _record(self, **ending: Any) -> None:
+        parts = self._mean and self._mean.state()
+        self._copies.record(self._last_save, parts=parts, **ending)
+        if self._mean:  # only now, so that a kill leaves the manifest true
+            self._mean.tidy()
+
+    def _write_mean(self, run: LiveRun) -> None:
+        """After a stop the parts are of no more use. Otherwise the job may yet be resumed."""
+        if self._mean and (found := self._mean.finish(str(self._copies.folder), run.replay)):
+            self.averaged = found
+            self._mean.parts = [] if self._final else self._mean.parts
 
     def _finish(self) -> News | None:
         """The closing verdict. Only the copy that it names is left."""
@@ -189,9 +226,14 @@ class BaseCallback:
             self._copies.release(verdict.path)
             # A job that is requeued from its trainer's latest save must learn of a later stop.
             stop = verdict.as_plain() if self._final and self._stop_needs_marker else None
-            self._copies.record(self._last_save, ended=True, stop=stop)
             logger.warning("specstop: %s", _closing_line(verdict, self._run.unit))
-            return {"verdict": verdict.as_plain()}
+            with self._harmless():
+                self._write_mean(self._run)
+            averaged = self.averaged and asdict(self.averaged)
+            self._record(ended=True, stop=stop, averaged=averaged)
+            if self.averaged:
+                logger.warning("specstop: %s", _mean_line(self.averaged))
+            return {"verdict": verdict.as_plain(), "averaged": averaged}
         return None
 
 
@@ -222,6 +264,16 @@ def _closing_line(verdict: Verdict, unit: str) -> str:
     if verdict.position is not None:
         answer += f"; keep {verdict.path or f'{unit} {verdict.position} (not saved)'}"
     return f"{answer}. {verdict.reason}"
+
+
+def _result(plain: dict[str, Any]) -> AverageResult:
+    found = AverageResult(**plain)
+    return replace(found, checkpoints=tuple(found.checkpoints), warnings=tuple(found.warnings))
+
+
+def _mean_line(mean: AverageResult) -> str:
+    span = f"{len(mean.checkpoints)} checkpoints, {mean.unit}s {mean.start} to {mean.end}"
+    return " ".join([f"wrote {mean.output}: the mean of {span}.", mean.reason, *mean.warnings])
 
 
 def unit_of(state: Mapping[str, Any] | None) -> str | None:

@@ -13,6 +13,7 @@ from specstop.history.history import Save
 from specstop.runs.kept import (
     KEPT,
     MANIFEST,
+    MEANS,
     OLD_KEPT,
     KnownSave,
     fingerprint,
@@ -42,7 +43,8 @@ class KeptCopies:
     def resume(self, state: Mapping[str, Any], time: float, near: list[str]) -> dict[str, Any]:
         """Go on from a stored state. `near` are folders that may hold the earlier job's saves.
 
-        Returns the earlier job's manifest, if `time` is that of its trainer's latest save.
+        Returns that job's manifest, with its folder. Its stop and its mean count only if `time`
+        is that of its trainer's latest save.
         """
         kept = state.get("kept") or {}
         older = [os.path.dirname(path) for path in state.get("saves", ()) if not kept]
@@ -55,11 +57,13 @@ class KeptCopies:
         self.saves = [KnownSave(*row) for row in kept["saves"]]
         for root in self.roots if kept["job"].isalnum() else ():
             manifest = read_manifest(earlier := root / KEPT / kept["job"])
-            if manifest and time >= manifest["last_save"]:
+            if manifest and time < manifest["last_save"]:
+                return {"parts": manifest.get("parts"), "folder": earlier}
+            if manifest:
                 self.saves = manifest["saves"]
                 if root is self.folder and not manifest["ended"]:
                     self._continued = earlier
-                return manifest
+                return manifest | {"folder": earlier}
         return {}
 
     def _adopt_by_name(self, times: Mapping[str, float]) -> None:
@@ -114,14 +118,14 @@ class KeptCopies:
         self._leave_only(copies)
 
     def _leave_only(self, copies: Collection[Path]) -> None:
-        for copy in set(self.own.glob("[!.]*")) - {*copies, self.own / MANIFEST}:
+        for copy in set(self.own.glob("[!.]*")) - {*copies, self.own / MANIFEST, self.own / MEANS}:
             remove(copy)
         self.saves = [save for save in self.saves if self._find(save)]
 
-    def record(self, last_save: float, ended: bool = False, stop: object = None) -> None:
+    def record(self, last_save: float, ended: bool = False, **more: object) -> None:
         """Write the manifest, or remove the folder if there is nothing to tell of."""
-        if stop or any(path.name != MANIFEST for path in self.own.glob("*")):
-            manifest = {"saves": self.saves, "last_save": last_save, "ended": ended, "stop": stop}
+        if more.get("stop") or any(path.name != MANIFEST for path in self.own.glob("*")):
+            manifest = {"saves": self.saves, "last_save": last_save, "ended": ended, **more}
             write_manifest(self.own, manifest)
         else:
             remove(self.own)

@@ -70,7 +70,8 @@ class SpecstopCallback(BaseCallback, Callback):
             self._files = _saved_files(trainer)
             if trainer.global_step:
                 self._resume_trainer(trainer)
-            self._announce(_plan(trainer, self._every_n_steps), bool(_savers(trainer)))
+            plan = _plan(trainer, self._every_n_steps)
+            self._announce(plan, plan.losses, bool(_savers(trainer)))
         trainer.should_stop |= self._final is not None
 
     def _resume_trainer(self, trainer: Any) -> None:

@@ -9,6 +9,7 @@ from specstop.errors import OptionError
 from specstop.keywords import MonitorOptions, public
 from specstop.live.live_matrix import LiveMatrix
 from specstop.live.live_run import LiveRun
+from specstop.live.memory_mean import MemoryMean
 from specstop.rules.verdict import Verdict
 from specstop.settings import check_count
 from specstop.weights.selection import MatrixInfo
@@ -17,7 +18,8 @@ from specstop.weights.selection import MatrixInfo
 class Monitor:
     """Follows one matrix of a live model. It changes neither the model nor any random state.
 
-    With `log`, it goes on from what that spectrum log holds.
+    With `log`, it goes on from what that spectrum log holds. With `average`, it keeps up to four
+    copies of the trained weights on the CPU, for `averaged_state_dict`.
     """
 
     @public
@@ -27,18 +29,20 @@ class Monitor:
         matrix: str | None = None,
         *,
         unit: str = "epoch",
+        average: bool = False,
         **options: Unpack[MonitorOptions],
     ) -> None:
         checked = Options.of(options)
         if unit not in ("epoch", "step"):
             raise OptionError(f"unit is {unit!r}.", "choose epoch or step.")
         self._run = LiveRun(LiveMatrix(model, matrix, checked, optional=False), unit, checked)
+        self._mean = MemoryMean(model) if average else None
 
     @classmethod
     def _of(cls, run: LiveRun) -> Self:
         """The Monitor that a callback shows."""
         monitor = cls.__new__(cls)
-        monitor._run = run
+        monitor._run, monitor._mean = run, None
         return monitor
 
     @property
@@ -86,11 +90,32 @@ class Monitor:
             name = run.options.record.metric or "val_loss"
             run.add_evaluation(name, run.time_of(position), validation)
         run.check(position, weights)
-        return run.decide()
+        verdict = run.decide()
+        if self._mean:
+            self._mean.add(run.time_of(position), run.replay)
+        return verdict
+
+    def averaged_state_dict(self) -> dict[str, Any]:
+        """The model's state dict, with the mean of the span that `specstop average` would pick."""
+        return self._running_mean().result(self._run.replay)
+
+    @property
+    def averaged_positions(self) -> list[int]:
+        """The positions that `averaged_state_dict` is the mean of."""
+        replay = self._run.replay
+        parts = self._running_mean().chosen(replay)[1]
+        return [replay.timeline.position(time) for part in parts for time in part.times]
+
+    def _running_mean(self) -> MemoryMean:
+        if not (self._mean and self._mean.parts):
+            raise OptionError("this Monitor has no mean.", "pass average=True, and call update.")
+        return self._mean
 
     def state_dict(self) -> dict[str, Any]:
-        """The history as plain lists and numbers: the lines of a spectrum log."""
-        return self._run.state()
+        """The history as plain lists and numbers. With `average`, it has tensors too."""
+        return self._run.state() | ({"average": self._mean.state()} if self._mean else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._run.restore(state)
+        if self._mean:
+            self._mean.restore(state.get("average", []))

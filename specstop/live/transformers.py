@@ -42,6 +42,7 @@ class SpecstopCallback(BaseCallback, TrainerCallback):
     def state(self) -> dict[str, Any]:
         """What goes into trainer_state.json, which has the losses and evaluations already."""
         own = {"matrix": self._matrix, "stop": self._stop, "every_n_steps": self._every_n_steps}
+        own["average"] = self._average
         return {"args": own | self._given, "attributes": {"_saved": self._state(False)}}
 
     @property
@@ -78,7 +79,8 @@ class SpecstopCallback(BaseCallback, TrainerCallback):
         with self._harmless():
             if state.global_step:
                 self._resume_trainer(args, state)
-            self._announce(_plan(args, state, self._steps), args.save_strategy != "no")
+            saves = args.save_strategy != "no"
+            self._announce(_plan(args, state, self._steps), state.max_steps, saves)
         self._store(state)
         if self._final:
             self._hold(control)

@@ -20,16 +20,21 @@ class Span:
     reason: str
 
 
-def choose_span(replay: Replay, end: float | None = None) -> Span:
-    """`end` is a time at which the user wants it to end."""
+def choose_span(replay: Replay, times: Sequence[float], end: float | None = None) -> Span:
+    """`times` are those of the checkpoints, and `end` one at which the user wants it to end."""
     loss, history = replay.get(Loss), replay.history
-    last = history.on_disk[-1].time if history.on_disk else history.record.times(history.unit)[-1]
+    last = times[-1] if times else history.record.times(history.unit)[-1]
     if end is None and loss.decide().code == "memorising":
         return Span(loss.stopped_at / 4, loss.stopped_at, "memorising", "m")
     return Span(0.75 * (end or last), end or last, "last_quarter", "q")
 
 
-def saves_in(span: Span, saves: Sequence[Save]) -> list[Save]:
-    """Those in the span or, if none is, the one nearest to its end."""
-    inside = [save for save in saves if span.start + EPSILON < save.time <= span.end + EPSILON]
-    return inside or [nearest(saves, span.end, span.end)]
+def likely_starts(end: float) -> tuple[float, ...]:
+    """Where a span that ends at this time may start."""
+    return end / 4, 0.75 * end
+
+
+def members_of(span: Span, times: Sequence[float]) -> list[float]:
+    """The times in the span or, if none is, the one nearest to its end."""
+    inside = [time for time in times if span.start + EPSILON < time <= span.end + EPSILON]
+    return inside or [nearest([*map(Save, times)], span.end, span.end).time]

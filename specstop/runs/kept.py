@@ -13,6 +13,7 @@ from specstop.runs.saved import NOT_WEIGHTS
 
 KEPT = "_specstop"  # the Trainer's push_to_hub leaves out what starts with an underscore
 OLD_KEPT = "specstop-kept"  # of version 0.1: read, and never changed
+MEANS = "average"
 MANIFEST = "job.json"
 BLOCK_BYTES, BLOCKS = 2**14, 64
 

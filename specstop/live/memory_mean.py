@@ -1,0 +1,79 @@
+"""The running mean of a live model's weights, in the CPU's memory."""
+
+from typing import Any
+
+from specstop.errors import OptionError
+from specstop.live.running_mean import Part, RunningMean
+from specstop.rules.replay import Replay
+
+Tensors = dict[str, Any]
+
+
+class MemoryMean(RunningMean[Tensors]):
+    """It holds the trained parameters and the buffers, in float32 or wider."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__()
+        self._module = module
+        if factor := next((k for k, _ in module.named_parameters() if ".lora_" in k), None):
+            raise OptionError(
+                f"the model has LoRA factors, such as {factor!r}, whose mean has a higher rank.",
+                "save the adapters and run `specstop average`, or use a callback.",
+            )
+
+    def _changing(self) -> dict[str, tuple[str, Any]]:
+        """For each key, the first key of the same tensor, and that tensor."""
+        frozen = {id(weight) for weight in self._module.parameters() if not weight.requires_grad}
+        first: dict[int, str] = {}
+        return {
+            key: (first.setdefault(id(tensor), key), tensor)
+            for key, tensor in self._module.state_dict(keep_vars=True).items()
+            if id(tensor) not in frozen and hasattr(tensor, "detach")
+        }
+
+    def add(self, time: float, replay: Replay) -> None:
+        """Weights that hold NaN are passed over."""
+        if not self._make_room(time, replay):
+            return
+        weights = {key: _copy(tensor) for key, tensor in dict(self._changing().values()).items()}
+        if not any(tensor.isnan().any() for tensor in weights.values()):
+            self.parts.append(Part((time,), weights))
+
+    def _merged(self, earlier: Part[Tensors], later: Part[Tensors]) -> Part[Tensors]:
+        merged = {}
+        for key in list(later.weights):  # a tensor at a time, so that there is no fifth copy
+            merged[key] = _mean([earlier, later], key)
+            del earlier.weights[key], later.weights[key]
+        return Part(earlier.times + later.times, merged)
+
+    def result(self, replay: Replay) -> Tensors:
+        """The model's state dict with the mean in it."""
+        parts = list(self.chosen(replay)[1])
+        state: Tensors = self._module.state_dict()
+        for key, (first, tensor) in self._changing().items():
+            state[key] = _mean(parts, key).to(tensor.dtype) if key == first else state[first]
+        return state
+
+    def state(self) -> list[dict[str, Any]]:
+        return [{"times": list(part.times), "weights": dict(part.weights)} for part in self.parts]
+
+    def restore(self, state: list[dict[str, Any]]) -> None:
+        self.parts = [
+            Part(tuple(part["times"]), {key: t.cpu() for key, t in part["weights"].items()})
+            for part in state
+        ]
+
+
+def _copy(tensor: Any) -> Any:
+    whole = tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor.detach()
+    copy = whole.to("cpu", copy=True)
+    return copy.float() if copy.is_floating_point() and copy.element_size() < 4 else copy
+
+
+def _mean(parts: list[Part[Tensors]], key: str) -> Any:
+    """Whole numbers and masks are the last checkpoint's."""
+    last = parts[-1].weights[key]
+    if not last.is_floating_point() or last.isinf().any():
+        return last.clone()
+    total: Any = sum(part.weights[key].double() * len(part.times) for part in parts)
+    return (total / sum(len(part.times) for part in parts)).to(last.dtype)
