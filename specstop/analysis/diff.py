@@ -21,7 +21,7 @@ from specstop.settings import Settings
 from specstop.spectral.spectrum import NOT_FINITE, Floats, Shape, eigenvalues
 from specstop.spectral.tail import fit_tail
 from specstop.weights.loading import about
-from specstop.weights.names import layer_of, plain_key
+from specstop.weights.names import key_in_base, layer_of, plain_key
 from specstop.weights.selection import Target
 
 
@@ -115,7 +115,7 @@ def compare_pair(pair: Pair, options: Options) -> DiffResult:
 def _change(
     pair: Pair, settings: Settings, target: Target
 ) -> MatrixChange | CheckpointError | MatrixError:
-    same = MatrixChange(target.key, layer_of(target.key), "", target.shape, 0.0)
+    same = MatrixChange(key_in_base(target.key), layer_of(target.key), "", target.shape, 0.0)
     if not pair.may_differ(target):
         return same
 

@@ -23,6 +23,8 @@ from specstop.spectral.lognormal import compare_with_lognormal
 from specstop.spectral.spectrum import Floats, as_matrix, eigenvalues
 from specstop.spectral.tail import TailFit, fit_tail, tail_logs
 from specstop.spectral.truncated import compare_with_truncated
+from specstop.weights.names import key_in_base
+from specstop.weights.selection import MatrixInfo
 
 At = int | Sequence[int] | None
 MOST_REPLICATES = 10**6
@@ -91,6 +93,8 @@ def fit(
     source = open_source(path, request, options)
     histories, failed = readable(source)
     results = [_fitted(summarise_run(source, h, left_out(failed)), h, positions) for h in histories]
+    if all:
+        results = [replace(r, matrix=_as_in_base(r.matrix)) for r in results]
     if bootstrap:
         tails = [(row.eigenvalues, row.fit) for result in results for row in result]
         fits = iter(_bootstrapped(tails, source.options, bootstrap, seed))
@@ -117,6 +121,10 @@ def fit_matrix(
     spectrum = eigenvalues(as_matrix(weight))
     found = _full_fit(spectrum, options.settings)
     return _bootstrapped([(spectrum, found)], options, bootstrap, seed)[0] if bootstrap else found
+
+
+def _as_in_base(matrix: MatrixInfo) -> MatrixInfo:
+    return replace(matrix, name=key_in_base(matrix.name), key=key_in_base(matrix.key))
 
 
 def _check_bootstrap(replicates: int | None, seed: int) -> None:

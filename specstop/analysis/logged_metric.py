@@ -62,10 +62,10 @@ def load_metric(
         raise MetricsError(
             f"{table.source} has no finite value of {name}.", "pick another --metric."
         )
-    places = [checkpoint.at for checkpoint in history.checkpoints]
+    positions = [checkpoint.at for checkpoint in history.checkpoints]
     offset = history.offset
-    if places and not any(
-        metric.times[0] - SAME <= p.time <= metric.times[-1] + SAME for p in places
+    if positions and not any(
+        metric.times[0] - SAME <= p.time <= metric.times[-1] + SAME for p in positions
     ):
         first, last = metric.times[[0, -1]] - offset
         raise MetricsError(

@@ -13,7 +13,7 @@ from specstop.runs.options import ReadOptions
 from specstop.weights.loading import about, open_model
 from specstop.weights.lora import base_key
 from specstop.weights.model import Model
-from specstop.weights.names import plain_key
+from specstop.weights.names import key_in_base, plain_key
 from specstop.weights.selection import Target
 
 
@@ -74,14 +74,14 @@ def _matched(base: Opened, tuned: Opened) -> Pair:
         f"only {base.name} has them": [key for key in theirs if key not in keys.values()],
         "their shapes differ": [t.key for t, key in keys.items() if key and t not in shared],
     }
-    warnings = [
-        f"Left out, as {why}: {', '.join(own[:3])}{f' and {len(own) - 3} more' * (len(own) > 3)}."
-        for why, own in left_out.items()
-        if own
-    ]
+    warnings = [f"Left out, as {why}: {_some(own)}." for why, own in left_out.items() if own]
     return Pair(base, tuned, shared, warnings)
 
 
 def _whole_matrices(model: Model) -> dict[str, Target]:
     """A fused tensor counts as one."""
     return {t.key: Target(t.key, shape=t.shape) for t in model.targets if len(t.shape) == 2}
+
+
+def _some(keys: list[str]) -> str:
+    return ", ".join(map(key_in_base, keys[:3])) + f" and {len(keys) - 3} more" * (len(keys) > 3)

@@ -57,14 +57,14 @@ class TrainerLogs:
         self, history: History, notes: list[str]
     ) -> Iterator[tuple[Alignment, list[FileInfo]]]:
         """Each log in turn. Beside weights, trouble with a file that nobody named is a note."""
-        places = [
+        positions = [
             checkpoint.at for checkpoint in history.checkpoints if checkpoint.position is not None
         ]
         unit = history.unit if history.checkpoints else None
         for group in self.groups:
             try:
-                log = self.read(group, beside_weights=bool(places))
-                yield Alignment(log, unit, places, self.options.steps_per_epoch), group
+                log = self.read(group, beside_weights=bool(positions))
+                yield Alignment(log, unit, positions, self.options.steps_per_epoch), group
             except (MetricsError, OptionError) as error:
                 if not self._growing and (
                     self.is_given(group) or (not history.checkpoints and group is self.groups[0])

@@ -22,7 +22,7 @@ NO_STOP = 1
 )
 @click.argument("run")
 @flags.matrix()
-@flags.option("--interval", "SECONDS", "Between two looks at RUN. [default: 10]", type=float)
+@flags.option("--interval", "SECONDS", "How often RUN is checked. [default: 10]", type=float)
 @flags.option("--timeout", "SECONDS", "Give up after this long, with status 1.", type=float)
 @flags.formats
 @flags.shared(keywords.ScanOptions)

@@ -30,7 +30,7 @@ from specstop.rules.replay import Replay
 from specstop.runs.discovery import NoCheckpointsError
 from specstop.settings import check_number
 
-SECOND_LOOK_SECONDS = 2.0
+RETRY_SECONDS = 2.0
 
 
 @public
@@ -76,7 +76,7 @@ def watch(
             trouble = error.message
         if (left := deadline - time.monotonic()) <= 0:
             raise WatchTimeoutError(f"no stop within {timeout:g} seconds.", "watch for longer.")
-        time.sleep(min(interval, left, SECOND_LOOK_SECONDS if trouble else math.inf))
+        time.sleep(min(interval, left, RETRY_SECONDS if trouble else math.inf))
 
 
 class _Follower:

@@ -33,10 +33,10 @@ class Alignment:
         self,
         log: MetricsLog,
         unit: str | None,
-        places: Sequence[Position],
+        positions: Sequence[Position],
         steps_per_epoch: float | None,
     ) -> None:
-        self.log, self._places = log, places
+        self.log, self._positions = log, positions
         self.notes = list(log.notes)
         has_steps = not np.isnan(log.steps).all()
         self.unit = unit or ("step" if has_steps or steps_per_epoch else "epoch")
@@ -57,7 +57,7 @@ class Alignment:
         steps, epochs = self.log.steps, self.log.epochs
         if (epochs % 1 > 0).any() or self.log.table.planned:
             return 0
-        saved = [place.step for place in self._places if place.step is not None]
+        saved = [at.step for at in self._positions if at.step is not None]
         at = np.concatenate([steps[c.rows] for c in self.log.table.columns.values()] or [steps])
         if lead := np.isin(at + 1, saved).sum() - np.isin(at, saved).sum():
             return int(lead > 0)
@@ -73,13 +73,13 @@ class Alignment:
         log, first, last = self.log, known.min(), known.max()
         at_zero = log.epochs == 0
         trains_in_zero = at_zero[self._trained].any() or (log.steps[at_zero] > 0).any()
-        if self.unit != "epoch" or not self._places:
+        if self.unit != "epoch" or not self._positions:
             from_zero = trains_in_zero or (first > 1 and self._shift)
             from_zero = from_zero or (first == 0 and "step" not in log.used)
             if from_zero and self.unit == "epoch":
                 self.notes.append(f"{self.source} counts epochs from 0; here they count from 1.")
             return int(from_zero)
-        start, end = self._places[0], self._places[-1]
+        start, end = self._positions[0], self._positions[-1]
         offset = int(end.time - (end.position or 0))
         if not offset and first == 0 and (trains_in_zero or last != end.position):
             lead = 1
@@ -121,7 +121,9 @@ class Alignment:
 
     def _match_checkpoints(self) -> None:
         """Checkpoints that have both an epoch and a step must agree with the rows, or stand in."""
-        pairs = [(p.step, p.epoch, p.time) for p in self._places if p.step and p.epoch is not None]
+        pairs = [
+            (p.step, p.epoch, p.time) for p in self._positions if p.step and p.epoch is not None
+        ]
         if not pairs:
             return
         steps, epochs, times = np.array(pairs, dtype=np.float64).T
@@ -176,7 +178,7 @@ class Alignment:
     def _steps_as_epochs(self, name: str, steps: Floats) -> tuple[Floats, Floats]:
         """TensorBoard calls every position a step, though a loop may have passed it the epoch."""
         unknown = np.full_like(steps, np.nan)
-        end = self._places[-1].time if self._places else 0
+        end = self._positions[-1].time if self._positions else 0
         if not (
             steps.size
             and (np.diff(steps) == 1).all()

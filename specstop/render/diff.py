@@ -17,7 +17,7 @@ LEGEND = (
 
 def headline(result: DiffResult) -> str:
     if not (changed := result.changed):
-        return f"No matrix of {result.tuned} differs from {result.base}."
+        return f"{result.tuned} differs from {result.base} in no matrix."
     most = max(changed, key=lambda matrix: matrix.change or 0)
     return (
         f"{result.tuned} differs from {result.base} in {len(changed)} of "

@@ -61,7 +61,9 @@ def checkpoint(row: Checkpoint) -> Document:
     }
     if row.phase is None:
         measures = {name: getattr(row, name) for name in MEASURES}
-        return document | {"fit": row.fit and asdict(row.fit), "label": row.label} | measures
+        fit = asdict(row.fit) if row.fit else {}
+        beside = {"alpha_interval": fit.pop("alpha_interval", None), "label": row.label}
+        return document | {"fit": fit or None} | measures | beside
     return document | {
         "phase": row.phase,
         "fit": _fields(row.fit, *FIT_ONLY),
@@ -80,7 +82,7 @@ def _training(training: Training | None) -> Document | None:
     if training is None:
         return None
     return (_fields(training, "curve", "offset") or {}) | {
-        "looks": [_fields(look) for look in training.looks]
+        "looks": [_fields(test) for test in training.looks]
     }
 
 

@@ -131,6 +131,9 @@ def _changes(
             found = compare_pair(pair, replace(options, work=replace(options.work, scheduler=None)))
     except SpecstopError as error:
         return None, f"The checkpoints cannot be compared: {error.message}" if asked else None
+    which = "The checkpoint to keep" if kept == result.verdict.path else "The last checkpoint"
+    from_first = base and not read.base
+    found = replace(found, tuned=which, base="the first one" if from_first else found.base)
     return found, _image(drawing(found))
 
 

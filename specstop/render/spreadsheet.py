@@ -61,7 +61,7 @@ def checkpoints(results: Sequence[FitResult]) -> Iterable[Row]:
     for result in results:
         if isinstance(result, ScanResult):
             yield from (scanned(result, row) for row in result)
-            yield from _looks(result) if not len(result) else ()
+            yield from _loss_tests(result) if not len(result) else ()
         else:
             yield from (_fitted(result, row) for row in result)
 
@@ -92,12 +92,12 @@ def figure_columns(figures: Sequence[Measurement]) -> Row:
     return own
 
 
-def _looks(result: ScanResult) -> Iterable[Row]:
+def _loss_tests(result: ScanResult) -> Iterable[Row]:
     """Without checkpoints, a row for each test of the training loss."""
-    for look in result.training.looks if result.training else ():
-        yield scanned(result, None, [look.figure]) | {
-            "position": round(look.time),
-            "epoch": look.passes,
+    for test in result.training.looks if result.training else ():
+        yield scanned(result, None, [test.figure]) | {
+            "position": round(test.time),
+            "epoch": test.passes,
         }
     if not (result.training and result.training.looks):
         yield scanned(result, None)

@@ -95,9 +95,11 @@ def merge(
     """The base's tensors with the adapter added. `base` is empty where the file holds both."""
     check_variant(config)
     own = {key: t for key, t in adapter.items() if not re.search(r"\.lora_[AB](\.|$)", key)}
-    if base:  # its keys serve for all, so that tables of the two can be joined
+    if any(key.startswith(PEFT_PREFIX) for key in adapter):
+        base = {PEFT_PREFIX + key: tensor for key, tensor in base.items()}
+    if base:  # a module that was saved whole replaces the base's
         in_base = {_bare(key): key for key in base}
-        own = {base_key(_bare(key), in_base) or _bare(key): t for key, t in own.items()}
+        own = {base_key(_bare(key), in_base) or key: t for key, t in own.items()}
     before, merged = dict(base or own), {**base, **own}
     by_plain_key = {_bare(key): key for key in merged}
     factors = {found[1]: key for key in adapter if (found := FACTOR.fullmatch(key))}

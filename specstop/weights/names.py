@@ -49,6 +49,11 @@ def plain_key(key: str) -> str:
     return ".".join(parts).removeprefix(PEFT_PREFIX)
 
 
+def key_in_base(key: str) -> str:
+    """An adapted model's key as its base has it, so that tables of the two can be joined."""
+    return plain_key(key) if key.startswith(PEFT_PREFIX) else key
+
+
 def _parse(key: str) -> _Parsed | None:
     parts = re.split(r"[./]", plain_key(key).lower())
     while parts and parts[-1] in KEYS["weights"]:

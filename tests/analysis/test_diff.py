@@ -63,7 +63,9 @@ def test_every_output_agrees(pair, command, tmp_path):
     assert "in 3 of 6 matrices" in " ".join(command("diff", *paths).stdout.split())
     assert np.nanmax(result.plot().axes[0].images[0].get_array()) == pytest.approx(30)
     assert plot.stat().st_size and "attn.q_proj" in result._repr_html_()
-    assert "No matrix" in command("diff", paths[0], paths[0], "--plot", plot).stdout
+    assert "no matrix" in " ".join(
+        command("diff", paths[0], paths[0], "--plot", plot).stdout.split()
+    )
 
 
 def test_what_cannot_be_compared_is_named(pair, tmp_path):

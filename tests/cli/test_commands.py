@@ -61,6 +61,7 @@ def test_the_promised_json_keys(planted, command):
         (calibration["cells"][0], "alpha n_tail trials max quantiles"),
         (calibration["cells"][0]["quantiles"], "0.5 0.9 0.95 0.99"),
         (fit["fit"]["lognormal"], "R p"),
+        (fit, "alpha_interval label"),
     ):
         assert set(keys.split()) <= set(document)
     assert set(row["fit"]) == set(fit["fit"]) - {"lognormal", "truncated", "bootstrap"} == FIT

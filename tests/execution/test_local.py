@@ -96,3 +96,8 @@ def test_ctrl_c_does_not_wait_for_a_solve(planted):
         child.stdout.readline()
         child.send_signal(signal.SIGINT)
         assert (child.wait(60), child.stderr.read()) == (130, "interrupted\n")
+
+
+def test_numpys_blas_is_found_so_that_its_threads_can_be_limited():
+    code = "import numpy, threadpoolctl; print(threadpoolctl.threadpool_info())"
+    assert "blas" in subprocess.check_output([sys.executable, "-c", code], text=True)

@@ -151,6 +151,8 @@ def test_common_metrics_say_which_way_is_better(higher, names):
 def test_what_one_process_writes_through_torchs_hugging_face_writer(tmp_path):
     from torch.distributed import checkpoint
 
+    if not hasattr(checkpoint, "HuggingFaceStorageWriter"):
+        pytest.skip("this torch has no such writer")
     weight = torch.randn(32, 32, dtype=torch.float64)
     checkpoint.save({V: weight}, storage_writer=checkpoint.HuggingFaceStorageWriter(str(tmp_path)))
     assert specstop.fit(tmp_path)[0].lambda_max == pytest.approx(torch.linalg.norm(weight, 2) ** 2)
