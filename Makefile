@@ -2,16 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-browser lint evidence benchmark sweep
+.PHONY: demo test test-browser test-lowest lint evidence benchmark sweep
 
 demo: $(VENV)/.with-core
-	$(BIN)/specstop scan sample_checkpoints/
+	$(BIN)/specstop scan sample_checkpoints/ --no-validation
 
 test: $(VENV)/.with-test
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
 test-browser: $(VENV)/.with-test $(VENV)/.with-browser
 	$(BIN)/pytest -q -m browser tests/render
+
+test-lowest:
+	.ci/lowest $(VENV)-lowest
 
 lint: $(VENV)/.with-lint
 	$(BIN)/ruff check .
