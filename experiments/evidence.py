@@ -19,6 +19,7 @@ from experiments.nulls import NULLS, decide_on_noise, decide_on_null
 from experiments.public import RESULTS
 from experiments.scoring import PATIENCE, Score, mean, score
 from experiments.steadiness import survivals
+from experiments.wrong_stops import COUNTS
 from specstop.render.figures.style import save
 from specstop.render.notebook import drawing
 
@@ -74,10 +75,10 @@ def targets(own: Scores, public: Scores) -> str:
 
 def headline(own: Scores) -> str:
     labels = {
-        "auto": "`auto`, the default",
+        "auto": "`auto`, the default, with no validation data",
         "last": "Training to the end",
         "patience": "Early stopping with a validation set",
-        "peak": "`peak`, the paper's rule",
+        "peak": f"`peak`, the paper's rule, with a patience of {PATIENCE}",
     }
     means = {label: mean(own[rule]) for rule, label in labels.items()}
     rows = ((label, f"{m.regret:.1%}", *(f"{v:.0%}" for v in m[1:4])) for label, m in means.items())
@@ -87,7 +88,7 @@ def headline(own: Scores) -> str:
 def every_run(own: Scores, logs: Mapping[str, object]) -> str:
     rows = []
     for name, log in logs.items():
-        config, scanned = configurations()[name], specstop.scan(log)
+        config, scanned = configurations()[name], specstop.scan(log, no_validation=True)
         recipe = f"{config.init}, {config.schedule}, {config.passes} passes"
         figures = own["last"][name].regret, own["auto"][name].regret
         codes = scanned.verdict.reason_code, scanned.evidence["window"].reason_code
@@ -117,6 +118,24 @@ def nulls() -> str:
             )
         )
     return table(("Case", "Stops"), rows)
+
+
+def wrong_stops() -> str:
+    with COUNTS.open(newline="") as file:
+        counts = list(csv.DictReader(file))
+    rows = []
+    for name, label, target in (
+        ("reference", "Healthy, of the {} kinds that the rule was made for", "1% at most"),
+        ("later", "Healthy, of {} kinds written after it was frozen", "1% at most"),
+        ("sick", "Sick, of {} kinds", "90% at least"),
+    ):
+        own = [row for row in counts if row["set"] == name]
+        stops, jobs = (sum(int(row[key]) for row in own) for key in ("stops", "jobs"))
+        met = stops / jobs >= 0.9 if name == "sick" else stops / jobs <= 0.01
+        kinds = ", ".join(f"`{row['kind']}` {row['stops']}" for row in own if row["stops"] != "0")
+        share = f"{stops / jobs:.1%} of {jobs:,}"
+        rows.append((label.format(len(own)), share, target, "yes" if met else "**no**", kinds))
+    return table(("Simulated jobs", "Stopped", "Target", "Met", "Stops in 100 of a kind"), rows)
 
 
 def steadiness(logs: Mapping[str, object]) -> str:
@@ -157,6 +176,7 @@ def main() -> None:
             ),
             "steadiness": steadiness(logs),
             "nulls": nulls(),
+            "wrong-stops": wrong_stops(),
             "runs": every_run(own, logs),
         }
     marked = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)

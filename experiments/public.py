@@ -23,7 +23,7 @@ def main() -> None:
             run = Path(sys.argv[1], name)
             try:
                 scanned, (tried,) = (
-                    specstop.scan(run),
+                    specstop.scan(run, no_validation=True),
                     specstop.backtest(run, patience=PATIENCE).runs,
                 )
             except specstop.SpecstopError as error:
