@@ -21,7 +21,7 @@ from specstop.runs.options import ReadOptions
 from specstop.runs.positions import arrange
 from specstop.settings import check_count
 from specstop.version import __version__
-from specstop.weights.loading import IS_A_MEAN, with_subject
+from specstop.weights.loading import IS_A_MEAN, with_path
 
 
 @dataclass(frozen=True, repr=False)
@@ -138,12 +138,12 @@ def _skipped(history: History, span: Span, source: Source) -> list[str]:
     """A checkpoint that cannot be read is an error inside the span, and a warning outside it."""
     failed = [s for s in history.failed if s.error and s.error.message != IS_A_MEAN]
     sound = [checkpoint.snapshot for checkpoint in history.checkpoints]
-    places = arrange([s.counters for s in (*failed, *sound)])[1]
+    positions = arrange([s.counters for s in (*failed, *sound)])[1]
     warnings = []
-    for snapshot, place in zip(failed, places, strict=False):
+    for snapshot, at in zip(failed, positions, strict=False):
         assert snapshot.error
-        error = with_subject(source.where(snapshot.path), snapshot.error)
-        if place.position is not None and span.start < place.time <= span.end:
+        error = with_path(source.where(snapshot.path), snapshot.error)
+        if at.position is not None and span.start < at.time <= span.end:
             raise error
         warnings.append(f"Skipped: {error.message}")
     return warnings

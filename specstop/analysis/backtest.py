@@ -117,9 +117,9 @@ def _finished_run(history: History, metrics: LoggedMetric, notes: list[str]) -> 
             "pick a positive metric with --metric.",
         )
     series, record = metrics.alignment.series(name), history.record
-    places = [*(checkpoint.at for checkpoint in history.checkpoints), *history.not_finite]
-    times = np.array([place.time for place in places]) if places else series.times
-    positions = [place.position for place in places] or [round(time) for time in times.tolist()]
+    saved = [*(checkpoint.at for checkpoint in history.checkpoints), *history.not_finite]
+    times = np.array([at.time for at in saved]) if saved else series.times
+    positions = [at.position for at in saved] or [round(time) for time in times.tolist()]
     values, measured = metrics.metric.at(times)
     if between := int((~measured & ~np.isnan(values)).sum()):
         notes.append(f"{between} checkpoints lie between values of {name}, which is interpolated.")
@@ -128,8 +128,8 @@ def _finished_run(history: History, metrics: LoggedMetric, notes: list[str]) -> 
             f"{missing} checkpoints have no regret: {name} is NaN there, or its rows "
             "do not cover them. In the mean they count as 25%."
         )
-    if len(times) < (MIN_CHECKPOINTS if places and not len(record) else FEW):
-        kind = "checkpoints" if places else "evaluations"
+    if len(times) < (MIN_CHECKPOINTS if saved and not len(record) else FEW):
+        kind = "checkpoints" if saved else "evaluations"
         notes.append(
             f"With only {len(times)} {kind}, too few to choose among, these figures mean little."
         )

@@ -19,7 +19,7 @@ from specstop.history.spectrum_log import SpectrumLog, targets_of
 from specstop.runs.discovery import Run, SeveralRunsError, find_run
 from specstop.runs.saved import SavedCheckpoint
 from specstop.runs.storage import FileInfo, Location
-from specstop.weights.loading import open_model, with_subject
+from specstop.weights.loading import open_model, with_path
 from specstop.weights.model import Model
 from specstop.weights.selection import Target, choose
 
@@ -131,7 +131,7 @@ class CheckpointSpectra(Spectra):
                 if not self.request.patterns:
                     model.describe(targets[0])
             except (CheckpointError, MatrixError) as error:
-                errors.append(with_subject(run.locate(candidate.path), error))
+                errors.append(with_path(run.locate(candidate.path), error))
                 stack.close()
                 if sum(isinstance(error, MatrixError) for error in errors) == PROBES:
                     break

@@ -12,7 +12,7 @@ from specstop.history.spectrum_log import is_log
 from specstop.keywords import FileOptions, PathLike, public
 from specstop.runs.discovery import find_run
 from specstop.runs.storage import locate
-from specstop.weights.loading import open_model, with_subject
+from specstop.weights.loading import open_model, with_path
 from specstop.weights.model import Model
 from specstop.weights.selection import MatrixInfo, Target
 
@@ -53,7 +53,7 @@ def matrices(
                     _listed(model, t) for t in (named + others if all or not named else named)
                 )
         except (CheckpointError, MatrixError) as error:
-            errors.append(with_subject(run.root / candidate.path, error))
+            errors.append(with_path(run.root / candidate.path, error))
     raise errors[0]
 
 

@@ -82,14 +82,19 @@ class Request:
     def worth_reading(self, candidates: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
         """In order, without what `at` or `every` would discard where the names suffice to tell."""
         numbered = [candidate for candidate in candidates if candidate.numbered]
-        _, places, guessed = arrange([candidate.counters for candidate in numbered])
-        pairs = sorted(zip(places, numbered, strict=True), key=lambda pair: pair[0].time)
+        _, positions, guessed = arrange([candidate.counters for candidate in numbered])
+        pairs = sorted(zip(positions, numbered, strict=True), key=lambda pair: pair[0].time)
         ordered = [candidate for _, candidate in pairs]
         if self.every > 1 and ordered:
             return self.thin(ordered)
         # A trainer_state.json may show that the run counts epochs, though the names count steps.
         sides = {file.name for candidate in numbered for file in candidate.side_files}
-        at = [candidate for place, candidate in pairs if place.position in self.at]
-        if at and len(at) >= len(self.at) and not guessed and "trainer_state.json" not in sides:
-            return at
+        wanted = [candidate for at, candidate in pairs if at.position in self.at]
+        if (
+            wanted
+            and len(wanted) >= len(self.at)
+            and not guessed
+            and "trainer_state.json" not in sides
+        ):
+            return wanted
         return ordered + [candidate for candidate in candidates if not candidate.numbered]

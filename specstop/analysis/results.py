@@ -143,7 +143,7 @@ class Training:
     entries: int
     passes: float | None
     planned_steps: int | None
-    looks: Sequence[MemorisingTest] = field(repr=False)
+    looks: Sequence[MemorisingTest] = field(repr=False)  # each test for memorising
     curve: tuple[Sequence[float], Sequence[float]] = field(repr=False, compare=False)
     offset: float = field(default=0, repr=False)  # of those times over the run's positions
 
@@ -186,7 +186,7 @@ class FitResult(Displayed):
 
 @dataclass(frozen=True, repr=False)
 class ScanResult(FitResult):
-    """`settings.x_min` is the number that the indicator used; `window`, where the rule looked."""
+    """`settings.x_min` is the number that the indicator used; `window`, where the rule searched."""
 
     phases: tuple[Phase, ...]
     peak: Peak | None
@@ -197,6 +197,7 @@ class ScanResult(FitResult):
     evidence: dict[str, Verdict] = field(default_factory=dict, repr=False)  # by rule
     training: Training | None = field(default=None, repr=False)
     finished: bool = False
+    worth_averaging: bool = False  # a mean of its checkpoints should beat the one to keep
 
     def __repr__(self) -> str:
         return f"<ScanResult of {self.run!r}: {self.verdict.summary()}>"

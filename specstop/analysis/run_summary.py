@@ -16,7 +16,7 @@ from specstop.keywords import Module, PathLike
 from specstop.runs.discovery import NoCheckpointsError
 from specstop.settings import Settings
 from specstop.spectral.tail import TailFit, why_no_fit
-from specstop.weights.loading import with_subject
+from specstop.weights.loading import with_path
 from specstop.weights.selection import MatrixInfo, Target
 
 
@@ -33,9 +33,7 @@ def readable(source: Source) -> tuple[list[History], dict[Target, SpecstopError]
         if history.error:
             failed[target] = history.error
         elif not history.checkpoints:
-            errors = (
-                with_subject(source.where(s.path), s.error) for s in history.failed if s.error
-            )
+            errors = (with_path(source.where(s.path), s.error) for s in history.failed if s.error)
             empty = NoCheckpointsError(f"{source.location} holds no checkpoint of this job.")
             failed[target] = next(errors, empty)
     if len(failed) == len(source.spectra.histories):
@@ -91,7 +89,7 @@ def summarise_run(source: Source, history: History, notes: tuple[str, ...] = ())
 def row_of(
     checkpoint: FittedCheckpoint, fit: TailFit | None, x_min: float | None, settings: Settings
 ) -> Checkpoint:
-    place, spectrum = checkpoint.at, checkpoint.eigenvalues
+    at, spectrum = checkpoint.at, checkpoint.eigenvalues
     reason = None if fit else why_no_fit(spectrum, x_min, settings.min_tail)
     path = checkpoint.snapshot.path or None
     above = (
@@ -100,7 +98,7 @@ def row_of(
         else int((spectrum > top * (1 + 1e-5)).sum())
     )
     return Checkpoint(
-        path, place.position, place.epoch, place.step, spectrum, fit, reason, above_shuffled=above
+        path, at.position, at.epoch, at.step, spectrum, fit, reason, above_shuffled=above
     )
 
 

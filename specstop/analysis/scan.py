@@ -19,6 +19,8 @@ from specstop.rules import peak
 from specstop.rules.loss import Loss
 from specstop.rules.loss_curve import EPSILON
 from specstop.rules.replay import Replay
+from specstop.rules.span import choose_span, members_of
+from specstop.rules.verdict import Verdict
 from specstop.rules.window import Window
 
 EVIDENCE = ("window", "loss")  # the rules whose own verdicts stand beside every verdict
@@ -105,7 +107,23 @@ def scan_result(head: FitResult, replay: Replay) -> ScanResult:
         evidence={name: replay.verdict(name) for name in EVIDENCE},
         training=_training(replay),
         finished=replay.history.record.finished,
+        worth_averaging=_worth_averaging(replay, verdict),
     )
+
+
+def _worth_averaging(replay: Replay, verdict: Verdict) -> bool:
+    """At the end of a run, unless the validation metric was best before the span."""
+    history = replay.history
+    if not (history.on_disk and len(history.record)):
+        return False
+    if not (verdict.should_stop or history.record.finished):
+        return False
+    times = [save.time for save in history.on_disk]
+    members = members_of(choose_span(replay, times), times)
+    too_late = (
+        verdict.kept_by == "validation" and (verdict.position or 0) + history.offset < members[0]
+    )
+    return len(members) > 1 and not too_late
 
 
 def _phases(replay: Replay) -> tuple[Phase, ...]:

@@ -19,12 +19,12 @@ MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError, Rec
 
 def encode(snapshot: Snapshot) -> dict[str, Any]:
     target = snapshot.target
-    _, (place,), _ = arrange([snapshot.counters])
+    _, (at,), _ = arrange([snapshot.counters])
     line: dict[str, Any] = {
         "format": FORMAT,
         "version": VERSION,
         "path": snapshot.path,
-        "position": place.position,
+        "position": at.position,
         **asdict(snapshot.counters),
         "numbered": snapshot.numbered,
         "matrix": {

@@ -16,24 +16,24 @@ def in_order(snapshots: list[Snapshot]) -> tuple[str, Ordered, list[str]]:
     extras = [s for s in extras if not any(map(s.same_spectrum, numbered))]
 
     # Copies must not sway the choice of unit, so the numbered checkpoints choose it.
-    unit, places, guessed = arrange([snapshot.counters for snapshot in numbered + extras])
+    unit, positions, guessed = arrange([snapshot.counters for snapshot in numbered + extras])
     if numbered and extras and (alone := arrange([s.counters for s in numbered]))[0] != unit:
-        extras, (unit, places, guessed) = [], alone
+        extras, (unit, positions, guessed) = [], alone
 
-    at: dict[int | None, tuple[Position, Snapshot]] = {}
-    unplaced, several = [], any(place.position is not None for place in places)
-    for place, snapshot in zip(places, numbered + extras, strict=True):
-        if several and place.position is None:
+    by_position: dict[int | None, tuple[Position, Snapshot]] = {}
+    unplaced, several = [], any(at.position is not None for at in positions)
+    for at, snapshot in zip(positions, numbered + extras, strict=True):
+        if several and at.position is None:
             unplaced.append(snapshot.path)
             continue
-        _, first = at.setdefault(place.position, (place, snapshot))
+        _, first = by_position.setdefault(at.position, (at, snapshot))
         may_clash = first is not snapshot and (snapshot.numbered or not numbered)
         if may_clash and not snapshot.same_spectrum(first):
-            raise _clash(first, snapshot, f"{unit} {place.position}" * several)
-    placed = sorted(at.values(), key=lambda pair: pair[0].time)
+            raise _clash(first, snapshot, f"{unit} {at.position}" * several)
+    placed = sorted(by_position.values(), key=lambda pair: pair[0].time)
     _check_shapes([snapshot for _, snapshot in placed])
     warnings = [f"Left out, as it has no {unit}: {', '.join(unplaced[:5])}."] * bool(unplaced)
-    if unit == "step" and any(s.counters.step not in (None, place.step) for place, s in placed):
+    if unit == "step" and any(s.counters.step not in (None, at.step) for at, s in placed):
         warnings.append(
             "The steps start again in each epoch. They are counted on, with the largest of them "
             "as an epoch's length."

@@ -89,7 +89,7 @@ class _Cells:
         self._splits: dict[str, list[Rows]] = defaultdict(list)
 
     @property
-    def _places(self) -> list[int]:
+    def _clock_columns(self) -> list[int]:
         return [i for i, name in enumerate(self._names) if is_position(name, self._clocks)]
 
     def _counts_steps(self, name: str) -> bool:
@@ -98,7 +98,7 @@ class _Cells:
     def add_rows(self, chunk: list[list[str]], first: int) -> None:
         if set(map(len, chunk)) == {len(self._names)}:
             columns = list(zip(*chunk, strict=True))
-            for cells in (columns[index] for index in self._places):
+            for cells in (columns[index] for index in self._clock_columns):
                 if all(cells) and "".join(cells).replace(".", "").isdecimal():
                     return self._store(
                         columns, np.arange(first, first + len(chunk), dtype=np.int32)
@@ -113,10 +113,10 @@ class _Cells:
                 self._store(list(zip(*kept.values(), strict=True)), np.array(list(kept)))
                 kept.clear()
 
-        places = self._places
+        clock_columns = self._clock_columns
         for line, cells in enumerate(chunk, first):
             width = len(self._names)
-            if any(STARTS_A_NUMBER.match(cells[i]) for i in places if i < len(cells)):
+            if any(STARTS_A_NUMBER.match(cells[i]) for i in clock_columns if i < len(cells)):
                 if any(cell.strip() for cell in cells[width:]):
                     raise ValueError(
                         f"line {line} has more cells than the header (decimal commas?)"
@@ -125,7 +125,7 @@ class _Cells:
             elif _is_header(cells, self._clocks):
                 store()  # a new header, as when a resumed job appends to the file
                 self._names = self._plain_names(cells)
-                places = self._places
+                clock_columns = self._clock_columns
         store()
 
     def _store(self, columns: list[tuple[str, ...]], lines: Rows) -> None:

@@ -107,6 +107,7 @@ def analysis(result: FitResult) -> Document:
             "evidence": {rule: verdict(own) for rule, own in result.evidence.items()},
             "training": _training(result.training),
             "finished": result.finished,
+            "worth_averaging": result.worth_averaging,
         }
     else:
         document["frozen"] = result.frozen

@@ -124,9 +124,12 @@ def layers(results: Sequence[FitResult]) -> list[str]:
 def verdict(result: ScanResult) -> list[str]:
     colour = COLOURS[result.verdict.status]
     head = wrap(wording.headline(result), rest="  ", split_words=False)
-    return [click.style(line, fg=colour, bold=True) for line in head] + [
-        line for text in wording.explanation(result) for line in wrap(text, "  ", split_words=False)
-    ]
+    lines = [click.style(line, fg=colour, bold=True) for line in head]
+    for text in wording.explanation(result):
+        lines += wrap(text, "  ", split_words=False)
+    if offer := wording.average_offer(result):
+        lines += [f"  {offer[0]}", f"    {safe(offer[1])}"]
+    return lines
 
 
 def scans(results: Sequence[ScanResult]) -> list[str]:

@@ -73,6 +73,16 @@ def explanation(result: ScanResult) -> list[str]:
     return [result.verdict.reason, *_about_choice(result), *cautions, *_next_step(result)]
 
 
+def average_offer(result: ScanResult) -> tuple[str, str] | None:
+    """A sentence, and the command that it leads to."""
+    if not result.worth_averaging:
+        return None
+    run = f"./{result.run}" if result.run.startswith("-") else result.run
+    output = "mean" if "://" in run or os.path.basename(run) in (".", "..") else f"{run}-mean"
+    line = shlex.join(["specstop", "average", run, "-o", output])
+    return "A mean of its checkpoints should be a better model than any one:", line
+
+
 def spectrum_took_part(result: ScanResult) -> bool:
     own = result.evidence["window"]
     if result.settings.rule in ("window", "peak") or own.reason_code == result.verdict.reason_code:

@@ -12,7 +12,7 @@ Choice = tuple[int, int | None]  # the index to keep, and that at which the job 
 
 @dataclass(frozen=True)
 class FinishedRun:
-    """A whole run in hindsight: the points at which it could have been ended, and their regret."""
+    """A whole run in hindsight: where it could have been ended, and the regret there."""
 
     positions: list[int | None]
     times: Floats

@@ -201,7 +201,7 @@ def arrange(all_counters: Sequence[Counters]) -> tuple[str, list[Position], bool
     if kind == "number":
         unit = "epoch" if any(b - a == 1 for a, b in pairwise(known)) else "step"
     from_zero = unit == "epoch" and (known[:1] == [0] or any(s.from_zero for s in all_counters))
-    places = [
+    arranged = [
         Position(
             position,
             (position or 0) + from_zero,
@@ -210,7 +210,7 @@ def arrange(all_counters: Sequence[Counters]) -> tuple[str, list[Position], bool
         )
         for counters, position in zip(all_counters, positions, strict=True)
     ]
-    return unit, places, kind == "number"
+    return unit, arranged, kind == "number"
 
 
 def _counted_on(all_counters: Sequence[Counters]) -> list[int | None]:

@@ -42,16 +42,16 @@ def read_config(path: PathLike) -> dict[str, Any]:
 
 
 @contextmanager
-def about(subject: object) -> Iterator[None]:
+def about(path: object) -> Iterator[None]:
     """Put the checkpoint's path in front of the errors that concern it."""
     try:
         yield
     except (CheckpointError, MatrixError) as error:
-        raise with_subject(subject, error) from None
+        raise with_path(path, error) from None
 
 
-def with_subject(subject: object, error: SpecstopError) -> SpecstopError:
-    return type(error)(f"{subject} {error.message}", error.hint)
+def with_path(path: object, error: SpecstopError) -> SpecstopError:
+    return type(error)(f"{path} {error.message}", error.hint)
 
 
 @contextmanager

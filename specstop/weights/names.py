@@ -87,20 +87,20 @@ def _layer(owner: Parts) -> LayerPath:
     return owner[:i] + word_part, number, owner[i + 1 :]
 
 
-def _counted_through(places: dict[Parts, LayerPath]) -> dict[Parts, LayerPath]:
+def _counted_through(layers: dict[Parts, LayerPath]) -> dict[Parts, LayerPath]:
     """In a model of stages, such as Swin, each stage numbers its layers from 0."""
     alike: dict[Parts, list[Parts]] = defaultdict(list)
-    for owner in places:
+    for owner in layers:
         if all(
             re.search(KEYS["stage"], word) for word, part in pairwise(owner) if part.isdecimal()
         ):
             alike[tuple("" if part.isdecimal() else part for part in owner)].append(owner)
     for owners in alike.values():
-        if len({places[owner][1] for owner in owners}) < len(owners):
+        if len({layers[owner][1] for owner in owners}) < len(owners):
             owners.sort(key=lambda owner: [int(part) for part in owner if part.isdecimal()])
-            tower = places[owners[0]][0]
-            places |= {owner: (tower, i, places[owner][2]) for i, owner in enumerate(owners)}
-    return places
+            tower = layers[owners[0]][0]
+            layers |= {owner: (tower, i, layers[owner][2]) for i, owner in enumerate(owners)}
+    return layers
 
 
 def _named_stack(tower: tuple[str, ...]) -> str | None:
@@ -186,13 +186,13 @@ def projections(keys: tuple[str, ...], stack: str | None = None) -> dict[str, Pr
         ):
             del modules[owner]
 
-    places = _counted_through({owner: _layer(owner) for owner in modules})
+    layers = _counted_through({owner: _layer(owner) for owner in modules})
     siblings: dict[tuple[Any, ...], int] = defaultdict(int)
-    for tower, number, _ in places.values():
+    for tower, number, _ in layers.values():
         siblings[tower, number] += 1
 
     def is_cross(owner: tuple[str, ...]) -> bool:
-        tower, number, rest = places[owner]
+        tower, number, rest = layers[owner]
         beside = siblings[tower, number] > 1
         return any(
             re.search(KEYS["cross"], part)
@@ -201,10 +201,10 @@ def projections(keys: tuple[str, ...], stack: str | None = None) -> dict[str, Pr
         )
 
     # An attention outside the numbered layers, such as a pooling head, gets no name.
-    layered = any(number is not None for _, number, _ in places.values())
-    named = [owner for owner in modules if places[owner][1] is not None or not layered]
-    towers = {places[owner][0] for owner in named}
-    with_cross = {places[owner][0] for owner in named if is_cross(owner)}
+    layered = any(number is not None for _, number, _ in layers.values())
+    named = [owner for owner in modules if layers[owner][1] is not None or not layered]
+    towers = {layers[owner][0] for owner in named}
+    with_cross = {layers[owner][0] for owner in named if is_cross(owner)}
     # Beside a tower for images or sound, the keys of that tower must not decide the other's stack.
     beside = {tower for tower in towers if not submodel_of(".".join(tower))}
     beside = beside if beside != towers else set()
@@ -221,7 +221,7 @@ def projections(keys: tuple[str, ...], stack: str | None = None) -> dict[str, Pr
 
     found = {}
     for owner, members in modules.items():
-        tower, number, _ = places[owner]
+        tower, number, _ = layers[owner]
         kind = "a" if is_cross(owner) else "s.a"
         prefix = f"{stacks[tower]}.{number or 0}.{kind}" if owner in named else None
         held_by = {_MODULES[member.module][0]: member.key for member in members}

@@ -37,8 +37,8 @@ def scan_figure(result: ScanResult) -> Figure:
     count = spectral + len(tests) + len(groups)
     figure = Figure(figsize=(6.5, 1.0 + (1.25 if spectral else 2) * count))
     panels = list(figure.subplots(count, sharex=True, squeeze=False)[:, 0])
-    subject = result.matrix.name if result.verdict.kept_by in ("window", "peak") else result.run
-    figure.suptitle(f"{literal(subject, 32)}: {wording.headline(result, with_path=False)}")
+    title = result.matrix.name if result.verdict.kept_by in ("window", "peak") else result.run
+    figure.suptitle(f"{literal(title, 32)}: {wording.headline(result, with_path=False)}")
     if spectral:
         _shade_phases(panels, result)
         _spectrum(panels, result)
@@ -84,8 +84,8 @@ def _tests(result: ScanResult) -> dict[str, tuple[Floats, Floats, Floats]]:
         values = floats(row.movement for row in moving)
         x = floats(row.position for row in moving)
         found["movement of the spectrum"] = x, values, np.full_like(values, SETTLED)
-    if result.training and (looks := result.training.looks):
-        x, values, limits = np.array([(look.time, look.step, look.limit) for look in looks]).T
+    if result.training and (tests := result.training.looks):
+        x, values, limits = np.array([(test.time, test.step, test.limit) for test in tests]).T
         found["drop in the loss at a new epoch"] = x - _offset(result), values, limits
     return found
 
