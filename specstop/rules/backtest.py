@@ -68,7 +68,7 @@ def trials(history: History, run: FinishedRun, patience: int) -> list[Trial]:
 
 
 def _choice(verdict: Verdict, run: FinishedRun) -> Choice | None:
-    """A job ends at the first checkpoint at or after its stop, and keeps the nearest that it has."""
+    """A job ends at the first checkpoint from its stop on, and keeps the nearest that it has."""
     if verdict.position is None:
         return None
     positions = np.array([position or 0 for position in run.positions])
