@@ -1,8 +1,11 @@
 """A LoRA fine-tune that the callback stops with no validation set: python -m experiments.lora
 
-Afterwards, held-out text shows which of the saved adapters a validation set would have chosen.
+It then runs `scan`, `diff` and `average`, and scores each adapter and their mean on held-out text.
 """
 
+import os
+import subprocess
+import sys
 import tempfile
 from contextlib import chdir
 from pathlib import Path
@@ -11,6 +14,7 @@ import peft
 import torch
 import transformers
 
+import specstop
 from experiments.train import DATA
 from specstop.live.transformers import SpecstopCallback
 
@@ -44,11 +48,17 @@ def main() -> None:
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
     print(f"trained for {trainer.state.epoch:g} of {EPOCHS} epochs")
-    for path in sorted(Path("out").glob("checkpoint-*"), key=lambda path: int(path.name[11:])):
-        peft.set_peft_model_state_dict(model, peft.load_peft_weights(str(path)))
+    kept = os.path.relpath(specstop.scan("out").verdict.checkpoint)
+    for line in ("scan out", f"diff {kept}", "average out -o out-mean"):
+        print(f"$ specstop {line}", flush=True)
+        subprocess.run([sys.executable, "-m", "specstop", *line.split()], check=True)
+    saved = sorted(Path("out").glob("checkpoint-*"), key=lambda path: int(path.name[11:]))
+    for path in (*saved, Path("out-mean")):
+        base = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
+        model = peft.PeftModel.from_pretrained(base, path).eval()
         with torch.no_grad():
-            losses = [model.eval()(input_ids=part, labels=part).loss for part in held_out.split(32)]
-        print(f"{path}: validation loss {torch.stack(losses).mean():.3f}")
+            losses = [model(input_ids=part, labels=part).loss for part in held_out.split(32)]
+        print(f"{path}: held-out loss {torch.stack(losses).mean():.3f}")
 
 
 if __name__ == "__main__":
