@@ -14,6 +14,7 @@ from specstop.errors import OptionError, RunError
 from specstop.history.history import History, Save
 from specstop.keywords import AverageOptions, PathLike, public
 from specstop.rules.keep import best_by_metric
+from specstop.rules.loss_curve import EPSILON
 from specstop.rules.replay import Replay
 from specstop.rules.span import Span, choose_span, members_of
 from specstop.runs.discovery import find_run
@@ -76,6 +77,8 @@ def average(
     root, paths = str(found.root if found else source.location), [str(s.path) for s in saves]
     warnings = [*source.notes, *history.warnings, *_skipped(history, span, source)]
     warnings += _against_validation(source, history, saves)
+    if history.on_disk and end is not None and end + history.offset > history.on_disk[-1].time:
+        warnings.append(f"--end is {end}, and the run ends at {history.unit} {last}.")
     if saves:
         record = {"specstop": __version__, "run": root, "unit": history.unit, "start": first}
         record |= {"end": last, "checkpoints": paths, "reason": span.reason}
@@ -128,7 +131,7 @@ def _members(history: History, span: Span, source: Source, asked: bool) -> list[
 
 
 def _positions(history: History, span: Span, saves: list[Save]) -> tuple[int, int]:
-    end = round(span.end)
+    end = int(span.end + EPSILON)
     times = (saves[0].time, saves[-1].time) if saves else (min(end, int(span.start) + 1), end)
     first, last = (round(time - history.offset) for time in times)
     return first, last

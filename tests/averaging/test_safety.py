@@ -108,6 +108,13 @@ def test_a_run_in_an_object_store(run):
 def test_a_record_alone_has_a_span_and_no_mean(tmp_path):
     write_state(tmp_path, losses(12, drop=0.3))
     result = specstop.average(tmp_path, dry_run=True)
-    assert result.checkpoints == () and result.end <= specstop.scan(tmp_path).verdict.known_at
+    assert result.checkpoints == ()
+    assert result.start < specstop.scan(tmp_path).verdict.known_at < result.end < 1200
     with pytest.raises(specstop.RunError, match="no checkpoints"):
         specstop.average(tmp_path, tmp_path / "out")
+
+
+@pytest.mark.parametrize(("end", "warnings"), [(3, ()), (900, ("the run ends at epoch 3.",))])
+def test_an_end_past_the_run_may_be_in_the_wrong_unit(end, warnings, run):
+    result = specstop.average(run, end=end, dry_run=True)
+    assert tuple(warning.split(", and ")[1] for warning in result.warnings) == warnings
