@@ -44,7 +44,7 @@ class DiskMean(RunningMean[Written]):
 
     def _merged(self, earlier: Part[Written], later: Part[Written]) -> Part[Written]:
         if (self._folder / later.weights.file / ADAPTER_CONFIG).exists():
-            return later  # two adapters joined are as large as both
+            return earlier  # two adapters joined are as large as both
         file = self._write([self._part(earlier), self._part(later)], wide=True)
         names = earlier.weights.checkpoints + later.weights.checkpoints
         return Part(earlier.times + later.times, Written(file, names))

@@ -7,13 +7,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Generic, TypeVar
 
+from specstop.rules.loss_curve import EPSILON
 from specstop.rules.replay import Replay
-from specstop.rules.span import Span, choose_span, likely_starts, members_of
+from specstop.rules.span import NARROW, Span, choose_span, members_of
 
 PARTS = 4
+GROWTH = 1.6  # the start of a part, over that of the one before
 W = TypeVar("W")
 
 
@@ -42,14 +43,11 @@ class RunningMean(ABC, Generic[W]):
         if span.end < time and self.parts:
             return False
         if len(self.parts) == PARTS:
-            pins = likely_starts(self.planned)
-            pairs = [(a.times[0], b.times[-1]) for a, b in pairwise(self.parts)]
-            costs = [(any(a <= pin < b for pin in pins), b / max(a, 1e-9)) for a, b in pairs]
-            if self.parts[0].times[-1] <= min(likely_starts(time)):
-                del self.parts[0]
-            else:
-                at = costs.index(min(costs))
-                self.parts[at : at + 2] = [self._merged(*self.parts[at : at + 2])]
+            *_, before, newest = self.parts
+            # The newest begins a part if the last one is long, or if the planned span begins here.
+            planned = before.times[-1] <= NARROW * self.planned + EPSILON < newest.times[0]
+            at = 0 if planned or newest.times[0] > GROWTH * before.times[0] else PARTS - 2
+            self.parts[at : at + 2] = [self._merged(*self.parts[at : at + 2])]
         return True
 
     @property
@@ -57,9 +55,10 @@ class RunningMean(ABC, Generic[W]):
         return [time for part in self.parts for time in part.times]
 
     def chosen(self, replay: Replay) -> tuple[Span, Sequence[Part[W]]]:
-        """The rule's span, and the run of parts that comes nearest to it."""
+        """The rule's span, and the run of parts that comes nearest to it in length."""
         span = choose_span(replay, self._times)
         wanted = members_of(span, self._times)
         parts = [part for part in self.parts if part.times[-1] <= wanted[-1]] or self.parts[:1]
-        first = min(parts[::-1], key=lambda part: abs(part.times[0] - wanted[0]))
-        return span, [part for part in parts if part.times >= first.times]
+        runs = [parts[first:] for first in reversed(range(len(parts)))]
+        counts = [sum(len(part.times) for part in run) / len(wanted) for run in runs]
+        return span, runs[counts.index(min(counts, key=lambda ratio: max(ratio, 1 / ratio)))]
