@@ -1,5 +1,7 @@
 """Each threshold of history/restarts.py, from both sides."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -37,3 +39,22 @@ def test_a_restart_replaces_the_rows_of_every_column(tmp_path):
     (tmp_path / "metrics.csv").write_text("\n".join(["step,loss,val_loss", *rows]))
     result = specstop.scan(tmp_path)
     assert (result.training.entries, result.validation.best) == (5, 1)
+
+
+@pytest.mark.parametrize(("pause", "suspected"), [(55, False), (65, True)])
+def test_a_pause_of_a_minute_makes_older_checkpoints_suspect(pause, suspected):
+    old = [snapshot(epoch, epoch, epoch) for epoch in (3, 4)]
+    fresh = [snapshot(epoch, epoch, 3 + pause + epoch) for epoch in (1, 2)]
+    assert restarts.left_by_earlier_job(restarts.placed(old + fresh)) == (old * suspected, False)
+
+
+@pytest.mark.parametrize(("written_again", "certain"), [(2, False), (3, True)])
+def test_three_checkpoints_written_again_show_a_rerun_with_the_same_seed(written_again, certain):
+    run = [snapshot(n, n, n + 1000 * (n <= written_again)) for n in range(1, 7)]
+    assert restarts.left_by_earlier_job(restarts.placed(run)) == (run[written_again:], certain)
+
+
+@pytest.mark.parametrize(("gap", "waited", "idle"), [(9, 590, 0), (9, 610, 610), (300, 890, 0)])
+def test_a_job_is_idle_after_ten_minutes_and_three_of_its_gaps(gap, waited, idle):
+    run = [SimpleNamespace(snapshot=snapshot(n, n, n * gap)) for n in (1, 2)]
+    assert restarts.idle_seconds(run, 2 * gap + waited) == idle

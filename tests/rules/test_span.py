@@ -72,6 +72,14 @@ def test_the_span_ends_before_a_divergence():
     assert span_of(rows) == ("diverged", 1300, 1500)
 
 
+@pytest.mark.parametrize(("ratio", "code"), [(0.85, "settled"), (0.95, "may_overfit")])
+def test_a_loss_has_slowed_if_its_last_fall_is_a_tenth_less(ratio, code):
+    rows = falling(0, epochs=4)
+    rows[:, 2] = np.repeat(np.exp(-np.cumsum([0, 0.1, 0.1, 0.1 * ratio])), 60)
+    rows[:, 1] += 0.5  # so that these steps are no drops at new epochs
+    assert span_of(rows)[0] == code
+
+
 @pytest.mark.parametrize(
     ("drop", "fall", "expected"),
     [
