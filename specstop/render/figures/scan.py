@@ -92,7 +92,9 @@ def _tests(result: ScanResult) -> dict[str, tuple[Floats, Floats, Floats]]:
 
 def _spectrum(panels: list[Axes], result: ScanResult) -> None:
     x = floats(row.position or 0 for row in result)
-    style.log_y(panels[0], style.alpha_line(panels[0], x, result.checkpoints, style.BLUE))
+    style.log_y(panels[0], alphas := style.alpha_line(panels[0], x, result.checkpoints, style.BLUE))
+    if np.isfinite(alphas).any():  # a wide interval runs off the top, and does not flatten the line
+        panels[0].set_ylim(top=min(panels[0].get_ylim()[1], 1.5 * np.nanmax(alphas)))
     panels[0].set_ylabel("α, with 95%")
     panels[1].set_title(literal(result.matrix.name), pad=2)
     values = floats(row.fit.x_min if row.fit else None for row in result)
