@@ -14,6 +14,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from threadpoolctl import threadpool_limits
 
 import specstop
+from experiments.averaging import tables as averaging
 from experiments.config import HERE, LOGS, SAMPLE, configurations
 from experiments.nulls import NULLS, decide_on_noise, decide_on_null
 from experiments.public import RESULTS
@@ -89,7 +90,7 @@ def every_run(own: Scores, logs: Mapping[str, object]) -> str:
     rows = []
     for name, log in logs.items():
         config, scanned = configurations()[name], specstop.scan(log, no_validation=True)
-        recipe = f"{config.init}, {config.schedule}, {config.passes} passes"
+        recipe = f"{config.init}, {config.schedule}, {config.passes} epochs"
         figures = own["last"][name].regret, own["auto"][name].regret
         codes = scanned.verdict.reason_code, scanned.evidence["window"].reason_code
         rows.append(
@@ -113,7 +114,7 @@ def nulls() -> str:
         )
         rows.append(
             (
-                f"a smooth loss: {passes} passes of {entries} entries, {noise:.0%} noise",
+                f"a smooth loss: {passes} epochs of {entries} entries, {noise:.0%} noise",
                 f"{stops} of {NOISY_RUNS}",
             )
         )
@@ -179,6 +180,10 @@ def main() -> None:
             "wrong-stops": wrong_stops(),
             "runs": every_run(own, logs),
         }
+    means = averaging.Scores()
+    for name in ("methods", "targets", "groups"):
+        header, *rows = getattr(averaging, name)(means)
+        made[f"averaging-{name}"] = table(header, rows)
     marked = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
     pages = {path: path.read_text("utf-8") for path in (PAGE, README)}
     if unplaced := set(made) - {
