@@ -6,6 +6,7 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parent.parent
+README = ROOT / "README.md"
 EXAMPLES = {
     f"{page.name}:{number}": code
     for page in sorted((ROOT / "docs").glob("*.md"))
@@ -25,6 +26,9 @@ def test_each_example_runs_and_prints_a_verdict(name, sample, tmp_path, monkeypa
     ) == [VERDICTS[name]]
 
 
-def test_the_readme_shows_the_real_scan(command, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    assert command("scan", "sample_checkpoints/").stdout in (ROOT / "README.md").read_text()
+@pytest.mark.parametrize("name", ["scan", "average"])
+def test_the_readme_shows_real_output(name, command, sample, tmp_path, monkeypatch):
+    shutil.copytree(sample, tmp_path / sample.name)
+    monkeypatch.chdir(tmp_path)
+    shown = re.search(rf"\$ specstop ({name} .*?)\n(.*?)```", README.read_text(), re.DOTALL)
+    assert command(*shown[1].split()).stdout == shown[2]
