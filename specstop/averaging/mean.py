@@ -16,7 +16,7 @@ from specstop.weights.loading import about
 from specstop.weights.refusals import FULL_PRECISION, QUANTISED
 
 PIECE = 2**20  # elements for one thread at a time
-BLOCK = 2**18  # of those, the most that are summed at once, so as to stay in the processor's cache
+BLOCK = 2**17  # of those, the most that are summed at once, so as to stay in the processor's cache
 Piece = Callable[[], np.ndarray]
 
 
@@ -105,7 +105,9 @@ def _mean(
     for first, end in ranges(stop - start, PIECE if members[-1].remote else BLOCK):
         at = key, start + first, start + end
         with np.errstate(invalid="ignore", over="ignore"):
-            total: Floats = members[0].values(*at) * np.float64(members[0].count).reshape(1)
+            total: Floats = members[0].values(*at).astype(np.float64)
+            if members[0].count > 1:
+                total *= members[0].count
             for member in members[1:]:
                 values = member.values(*at)
                 total += values if member.count == 1 else values.astype(float) * member.count

@@ -226,7 +226,8 @@ def as_bits(values: Floats, dtype: str) -> np.ndarray:
     if dtype != "bfloat16":
         return values.astype(CODES[dtype], copy=False)
     bits = values.view(np.uint64)  # bfloat16 keeps all but 45 bits of the significand
-    bits += (bits >> np.uint64(45) & np.uint64(1)) + np.uint64(2**44 - 1)
+    bits += bits >> np.uint64(45) & np.uint64(1)
+    bits += np.uint64(2**44 - 1)
     bits &= ~np.uint64(2**45 - 1)
     return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
 
