@@ -52,9 +52,12 @@ def timed(*words: object) -> Timing:
 
 def side_by_side(*commands: Sequence[object], repeats: int = REPEATS) -> list[Timing]:
     """The median run of each command. They take turns, so that they share the machine's moods."""
-    rounds = [[timed(*command) for command in commands] for _ in range(repeats)]
+    return medians([[timed(*command) for command in commands] for _ in range(repeats)])
+
+
+def medians(rounds: list[list[Timing]]) -> list[Timing]:
     return [
-        sorted(runs, key=lambda run: run.seconds)[repeats // 2]
+        sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
         for runs in zip(*rounds, strict=True)
     ]
 
@@ -172,23 +175,24 @@ def diff(folder: Path) -> None:
 
 
 def average(folder: Path, dtype: str) -> None:
-    def fresh(output: str, *words: object) -> Timing:
-        runs = []
-        for _ in range(3):
-            shutil.rmtree(folder / output, ignore_errors=True)
-            os.sync()
-            runs.append(timed(*words))
-        return sorted(runs, key=lambda run: run.seconds)[1]
+    commands = {
+        "ours": specstop("average", folder / "run", "--start", 1, "-o", folder / "ours"),
+        "loop": baseline("torch_loop", folder),
+        "mergekit": baseline("mergekit", folder),
+        "copy": baseline("read_and_write", folder),
+    }
 
-    ours = fresh("ours", *specstop("average", folder / "run", "--start", 1, "-o", folder / "ours"))
-    work = f"`average` of 8 × 1 GB in {dtype}"
-    for output, name in (("loop", "torch_loop"), ("mergekit", "mergekit")):
-        theirs = fresh(output, *baseline(name, folder))
-        label = f"against {'a `load_file` and torch loop' if output == 'loop' else name}"
-        faster(f"{work}, {label}", ours.seconds, theirs.seconds, 2)
+    def fresh(output: str) -> Timing:
+        shutil.rmtree(folder / output, ignore_errors=True)
+        os.sync()
+        return timed(*commands[output])
+
+    ours, loop, mergekit, least = medians([list(map(fresh, commands)) for _ in range(REPEATS)])
     if max(timed(*baseline("gaps", folder)).output.values()) > 1e-2:  # mergekit sums in 16 bits
         sys.exit("the means differ")
-    least = fresh("copy", *baseline("read_and_write", folder))
+    work = f"`average` of 8 × 1 GB in {dtype}"
+    faster(f"{work}, against a `load_file` and torch loop", ours.seconds, loop.seconds, 2)
+    faster(f"{work}, against mergekit", ours.seconds, mergekit.seconds, 2)
     within(f"{work}, against reading and writing", ours, least, 1.5)
     line(
         f"peak memory: {work}", "", f"{ours.megabytes:.0f} MB", "under 300 MB", ours.megabytes < 300

@@ -129,7 +129,8 @@ def _models(folder: Path) -> list[Path]:
 def read_and_write(folder: Path) -> dict[str, Any]:
     """The least that a mean needs: every input read, and one of them written."""
     buffer = bytearray(2**20)
-    with (folder / "copy").open("wb") as out:
+    (folder / "copy").mkdir()
+    with (folder / "copy/model.safetensors").open("wb") as out:
         for index, path in enumerate(_models(folder)):
             with path.open("rb", buffering=0) as file:
                 while size := file.readinto(buffer):
