@@ -117,7 +117,8 @@ def test_a_whole_module_with_batch_norm(tmp_path):
     result = specstop.average(tmp_path, tmp_path / "mean.pth", **WHOLE)
     found = torch.load(tmp_path / "mean.pth", weights_only=False)
     assert_same(found.state_dict(), reference(states))
-    assert type(found[0].weight) is torch.nn.Parameter and "not recomputed" in result.warnings[0]
+    assert type(found[0].weight) is torch.nn.Parameter
+    assert any("not recomputed" in warning for warning in result.warnings)
 
 
 @pytest.mark.parametrize("shard", ["1GB", "6KB"])
