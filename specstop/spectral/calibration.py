@@ -82,7 +82,7 @@ def calibrate_c(
     return Calibration(constant, level, pooled, seed, tuple(cells))
 
 
-def _simulate(alpha: float, n: int, trials: int, rng: np.random.Generator) -> Cell:
+def _simulate(alpha: float, n: int, trials: int, rng: "np.random.Generator") -> Cell:
     rows = max(1, BLOCK // n)
     samples = np.empty(trials)
     for start in range(0, trials, rows):

@@ -1,5 +1,6 @@
 """A smooth summary of a spectrum's larger half. Unlike the free fit, it does not jump."""
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -29,7 +30,7 @@ def profile(spectrum: Floats) -> Profile | None:
     if n < 4 or not spectrum[n // 2] > 0:
         return None
     logs = np.log(spectrum[n // 2 :][::-1])
-    edges = np.unique(np.ceil(n * np.array(BAND_EDGES)).astype(int))
+    edges = sorted({math.ceil(n * share) for share in BAND_EDGES})  # np.unique imports numpy.ma
     bands = np.array([logs[start:end].mean() for start, end in pairwise(edges)])
     excess = float(logs[: n // 4].mean() - logs[n // 4])
     middle = float(spectrum[(n - 1) // 2] + spectrum[n // 2]) / 2
