@@ -1,4 +1,5 @@
 import os
+import re
 import tarfile
 from pathlib import Path
 
@@ -53,6 +54,8 @@ def command():
     def run(*words, status=0):
         result = CliRunner().invoke(cli, list(map(str, words)), catch_exceptions=False)
         assert result.exit_code == status, result.output
+        # Where a message wraps depends on the length of the paths in it.
+        result.stderr_bytes = re.sub(rb"\n {7,}(?![ -])", b" ", result.stderr_bytes)
         return result
 
     return run
