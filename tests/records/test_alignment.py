@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import specstop
-from specstop.errors import RunError
+from specstop.errors import MetricsError, RunError
 from tests.support.planted import V, paper_run, with_spectrum, write_run
 
 SPECTRA = paper_run(range(1, 25), 16)
@@ -59,12 +59,22 @@ def test_a_second_header_is_followed_and_a_restart_replaces_later_rows(run):
     assert (best, regrets["last"]) == (3, 0.5)
 
 
-def test_names_that_count_the_steps_of_two_optimisers(tmp_path):
+def with_optimisers(count, folder):
     for index in LOSSES:
-        save(tmp_path / "checkpoints", (index - 1) // 2, 6 * index)
+        save(folder / "checkpoints", (index - 1) // 2, 3 * count * index)
     rows = [f"{(i - 1) // 2},{3 * i - 1},{loss}" for i, loss in LOSSES.items()]
-    best, regrets, warnings = tried(tmp_path, rows, "epoch,step,val_loss")
-    assert (best, regrets["half"]) == (18, 0.1) and "2 steps for each" in warnings
+    return tried(folder, rows, "epoch,step,val_loss")
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_names_that_count_the_steps_of_several_optimisers(count, tmp_path):
+    best, regrets, warnings = with_optimisers(count, tmp_path)
+    assert (best, regrets["half"]) == (9 * count, 0.1) and f"{count} steps for each" in warnings
+
+
+def test_more_than_four_are_a_contradiction(tmp_path):
+    with pytest.raises(MetricsError, match="contradicts"):
+        with_optimisers(5, tmp_path)
 
 
 @pytest.mark.parametrize("resumed", [True, False])
