@@ -35,6 +35,16 @@ def test_a_backtest_worked_by_hand(rule, mode, position, regret, saved):
     assert (trial.regret, trial.saved) == pytest.approx((regret, saved))
 
 
+@pytest.mark.parametrize(
+    ("half", "last", "effect"),
+    [(0, 0.049, None), (0, 0.051, "helps"), (0.049, 0, None), (0.051, 0, "harms")],
+)
+def test_a_stop_helps_or_harms_from_five_points(half, last, effect):
+    run, times = {t: spectrum(2.5, 0.1, 32) for t in range(1, 5)}, np.arange(1.0, 5)
+    found = trials(history(run), FinishedRun(list(run), times, np.r_[1, half, 0, last], times), 3)
+    assert {trial.effect for trial in found if trial.rule == "half"} == {effect}
+
+
 def test_the_summary_of_stops_and_of_all_runs():
     rows = {(row.rule, row.mode): row for row in summarise([peaked(), peaked()])}
     assert (rows["peak", "live"].stops, rows["peak", "live"].worst_regret) == (2, 3.0)

@@ -66,6 +66,23 @@ def test_the_span_ends_before_a_loss_that_blew_up_after_the_stop():
     assert span_of(rows, range(10, END + 1, 10))[2] <= 1.2 * stop
 
 
+@pytest.mark.parametrize(("factor", "cut"), [(1.9, False), (2.1, True)])
+def test_that_takes_twice_the_lowest_loss(factor, cut):
+    rows = losses(12, drop=0.3, fall=10)
+    stop = replay({}, rows).get(Loss).stopped_at
+    lowest = rows[rows[:, 0] <= stop, 2][-1] / 2
+    rows[rows[:, 0] > stop, 2] = factor * lowest
+    rows[(rows[:, 0] > stop) & (rows[:, 0] <= 1.3 * stop), 2] = lowest
+    assert (span_of(rows, range(10, END + 1, 10))[2] <= 1.3 * stop) == cut
+
+
+@pytest.mark.parametrize(("share", "first"), [(0.63, 100), (0.53, 800)])
+def test_the_drops_must_explain_over_half_of_the_fall(share, first):
+    rows = losses(8, per_pass=30, drop=0.025, fall=0)  # the fit finds some 95% of such a drop
+    rows[:, 2] *= np.exp(-0.025 * (1 / share - 1) * rows[:, 1])
+    assert span_of(rows)[1] == first
+
+
 def test_the_span_ends_before_a_divergence():
     rows = falling(0.1)
     rows[rows[:, 0] > 1550, 2] = np.nan

@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 
+import specstop
 from specstop.history.validation import Metric
 from specstop.rules import look_alikes
+from specstop.rules.loss import Loss
 from specstop.rules.replay import Replay
+from specstop.rules.sawtooth import Sawtooth
 from specstop.rules.validation import improvement
-from tests.support.planted import history, losses, replay, settling, spectrum
+from tests.support.planted import history, losses, paper_run, replay, settling, spectrum, write_run
 
 
 def code(rows, spectra=None, **settings):
@@ -79,6 +82,59 @@ def test_the_test_needs_two_entries_an_epoch(bins, expected):
     assert code(rows) == expected
 
 
+@pytest.mark.parametrize(("entries", "expected"), [(6, "too_few_entries"), (7, "not_memorising")])
+def test_the_test_needs_six_bins_after_the_first(entries, expected):
+    assert code(losses(4, 2)[:entries]) == expected
+
+
+def memorising_tests(rows):
+    return replay({}, rows).get(Loss).tests
+
+
+@pytest.mark.parametrize(("back", "counts"), [(20, True), (21, False)])
+def test_the_test_reaches_back_twenty_bins(back, counts):
+    rows = losses(8, 4)
+    before = memorising_tests(rows)[-1].step
+    rows[-back, 2] *= 1.1
+    assert (memorising_tests(rows)[-1].step != before) == counts
+
+
+def test_a_bin_ends_sixteen_times_an_epoch_and_when_the_steps_have_grown_three_percent():
+    def late_bins(rows):
+        return np.sum(np.array(replay({}, rows).timeline.curve.times) > rows[-1, 0] / 2)
+
+    rows, by_growth = losses(4, 1600), np.log(2) / np.log(1.03)
+    assert late_bins(rows * [1, np.nan, 1, 1]) == pytest.approx(by_growth, abs=1)
+    assert late_bins(rows) == pytest.approx(2 * 16 + by_growth, abs=2)
+
+
+@pytest.mark.parametrize(("high", "cautioned"), [(2, False), (3, True)])
+def test_a_level_is_the_median_of_five_bins_at_least(high, cautioned):
+    rows = losses(1, 16)
+    rows[-high:, 2] *= 1.4
+    assert bool(replay({}, rows).verdict().cautions) == cautioned
+
+
+def test_the_bar_in_standard_errors_rises_with_the_number_of_tests():
+    last = memorising_tests(losses(32, noise=0.5, fall=0))[-1]
+    z = np.sqrt(3.15**2 + 1.5 * np.log(last.passes / 2))
+    assert -np.log1p(-last.limit) / last.error == pytest.approx(z, rel=0.025)
+
+
+@pytest.mark.parametrize(("drop", "found"), [(0.29, True), (0.34, False)])
+def test_a_hint_of_a_look_alike_counts_up_to_one_and_a_half_times_the_threshold(drop, found, rng):
+    rows = losses(3, 1000, drop=drop, fall=0)  # after two epochs, the threshold is 0.2
+    rows[:, 2] *= rng.lognormal(0, np.where((rows[:, 1] - 1e-9) % 1 < 0.5, 0.018, 0.01))
+    assert (memorising_tests(rows)[0].look_alike == "running_mean") == found
+
+
+@pytest.mark.parametrize(("drop", "cause"), [(0.019, "one_event"), (0.023, None)])
+def test_two_percent_must_be_left_without_any_one_boundary(drop, cause):
+    _, epochs, values, rates = losses(8, fall=0).T
+    values *= np.exp(drop * ((epochs - 1e-9) % 1))
+    assert look_alikes.in_bins(Sawtooth(epochs - 1 / 20, epochs, values), rates) == cause
+
+
 @pytest.mark.parametrize(
     ("ratio", "narrow", "found"),
     [(2.0, False, False), (2.5, False, True), (1.35, True, False), (1.7, True, True)],
@@ -125,3 +181,36 @@ def test_a_heavy_tail_reaches_ten_times_the_median(dominance, heavy):
         t: np.minimum(v, dominance * np.median(v) * (1 + v / 1e4)) for t, v in spectra.items()
     }
     assert (code(None, capped) != "no_heavy_tail") == heavy
+
+
+def moved(by):
+    """Raising the top band by d moves the five numbers of the shape by 0.32 d on average."""
+    values = spectrum(1.7, 0.1, 128)
+    values[-4:] *= np.exp(by / 0.32)
+    return values
+
+
+@pytest.mark.parametrize(("by", "reshaped"), [(0.095, False), (0.105, True)])
+def test_a_shape_must_have_changed_by_a_tenth(by, reshaped):
+    spectra = {t: moved(by * (t > 4)) for t in range(1, 13)}
+    assert (code(None, spectra) != "not_reshaped") == reshaped
+
+
+@pytest.mark.parametrize(("drift", "expected"), [(0.029, "saturated"), (0.031, "not_saturated")])
+def test_a_shape_has_settled_under_three_percent_for_each_doubling(drift, expected):
+    assert code(None, {t: moved(drift * np.log2(t)) for t in range(1, 41)}) == expected
+
+
+@pytest.mark.parametrize(
+    ("x_min", "alpha", "expected"),
+    [(1.27, 1.04, "saturated"), (1.2, 1.04, "not_saturated"), (1.27, 1.02, "not_saturated")],
+)
+def test_the_papers_rise_is_a_quarter_in_x_min_and_three_percent_in_alpha(x_min, alpha, expected):
+    risen = {t: spectrum(2.45 * alpha + t / 1e6, 0.1 * x_min) for t in (106, 107, 108)}
+    assert code(None, paper_run(range(1, 106)) | risen) == expected
+
+
+@pytest.mark.parametrize(("broken", "stops"), [(1, False), (2, True)])
+def test_two_checkpoints_of_nan_are_a_divergence(broken, stops, tmp_path):
+    spectra = paper_run(range(1, 4), 16) | dict.fromkeys(range(4, 4 + broken), np.full(16, np.nan))
+    assert specstop.scan(write_run(tmp_path, spectra)).verdict.should_stop == stops
