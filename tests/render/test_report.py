@@ -54,7 +54,8 @@ def test_the_page_in_chromium_on_a_phone_and_in_print(page):
         tab.goto(path.as_uri())
         assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
         assert not dialogs and MARKUP in tab.inner_text("main")
-        assert tab.inner_text("body").startswith(f"STOP at epoch {result.verdict.position}")
+        kept = path.parent / "run" / result.verdict.path
+        assert tab.inner_text("body").startswith(f"STOP. Keep {kept} (epoch ")
         assert (
             tab.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 5
         )
