@@ -57,7 +57,7 @@ def test_the_page_in_chromium_on_a_phone_and_in_print(page):
         kept = path.parent / "run" / result.verdict.path
         assert tab.inner_text("body").startswith(f"STOP. Keep {kept} (epoch ")
         assert (
-            tab.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 5
+            tab.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 6
         )
         assert tab.evaluate("document.documentElement.scrollWidth") <= 360
         tab.emulate_media(media="print")
