@@ -65,7 +65,10 @@ def test_the_random_matrix_curve_is_that_of_a_random_matrix(shape, rng):
     assert above == pytest.approx([(values >= at).mean() for at in x], abs=0.02)
 
 
-@pytest.mark.filterwarnings("error", "ignore::DeprecationWarning:matplotlib")
+# An old Matplotlib calls a new pyparsing in deprecated ways.
+@pytest.mark.filterwarnings(
+    "error", "ignore::DeprecationWarning:matplotlib", "ignore::DeprecationWarning:pyparsing"
+)
 @pytest.mark.parametrize("name", ["scan", "fit", "survey"])
 def test_odd_keys_and_missing_fits_are_drawn(name, command, tmp_path, rng):
     key = r"$\frac{ 权重 $"
