@@ -1,5 +1,6 @@
-"""Each threshold of history/restarts.py, from both sides."""
+"""Each threshold of history/, from both sides."""
 
+import json
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,9 +8,11 @@ import pytest
 
 import specstop
 from specstop.history import restarts
-from specstop.history.snapshot import Snapshot
+from specstop.history.snapshot import Snapshot, sample_of
+from specstop.history.validation import Metric
 from specstop.runs.positions import Counters
 from specstop.weights.selection import MatrixInfo, Target
+from tests.support.planted import paper_run, write_run
 
 
 def snapshot(epoch, value, written=0.0):
@@ -58,3 +61,23 @@ def test_three_checkpoints_written_again_show_a_rerun_with_the_same_seed(written
 def test_a_job_is_idle_after_ten_minutes_and_three_of_its_gaps(gap, waited, idle):
     run = [SimpleNamespace(snapshot=snapshot(n, n, n * gap)) for n in (1, 2)]
     assert restarts.idle_seconds(run, 2 * gap + waited) == idle
+
+
+@pytest.mark.parametrize("side", [-1, 1])
+@pytest.mark.parametrize(("apart", "measured"), [(0.0009, True), (0.0011, False)])
+def test_an_evaluation_within_a_thousandth_of_an_epoch_is_the_checkpoints(apart, measured, side):
+    metric = Metric("val_loss", False, np.array([1, 2 + side * apart, 3]), np.array([3.0, 2, 1]))
+    assert metric.at(np.array([2.0]))[1].tolist() == [measured]
+
+
+def test_a_log_is_written_as_version_two(tmp_path):
+    run = write_run(tmp_path / "run", paper_run(range(1, 3), 32))
+    specstop.scan(run, log=tmp_path / "log.jsonl")
+    lines = (tmp_path / "log.jsonl").read_text().splitlines()
+    assert {json.loads(line)["version"] for line in lines} == {2}
+
+
+def test_a_sample_is_taken_where_stored_logs_took_theirs():
+    """Entry k lies at the fractional part of k times the golden ratio, of the flattened matrix."""
+    sample = sample_of(np.arange(1000.0).reshape(20, 50))
+    assert (len(sample), sample[:5].tolist(), sample[-1]) == (64, [0, 618, 236, 854, 472], 936)
