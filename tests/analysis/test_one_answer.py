@@ -49,6 +49,14 @@ def test_no_stop_while_the_metric_clearly_improves(gain, code, tmp_path):
         assert result.validation.better == (8 if gain > 0.01 else None)
 
 
+def test_a_metric_that_improved_before_a_divergence_does_not_hold_the_stop_back(tmp_path):
+    rows = losses()
+    rows[rows[:, 0] > 1000, 2] = float("nan")
+    write_state(tmp_path, rows, [(200 * epoch, epoch, 0.9**epoch) for epoch in range(1, 6)])
+    verdict = specstop.scan(tmp_path).verdict
+    assert (verdict.status, verdict.reason_code, verdict.position) == ("stop", "diverged", 1000)
+
+
 @pytest.mark.parametrize(("last", "cautioned"), [(1.01, False), (1.03, True)])
 def test_a_worsening_metric_ends_a_job_only_under_its_own_rule(last, cautioned, tmp_path):
     run = run_with(tmp_path, [2, 1.5, 1, *[last] * 5], drop=0)
