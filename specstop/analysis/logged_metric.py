@@ -56,7 +56,7 @@ def load_metric(
         if trainer_logs.is_given(group) and "loss" not in alignment.log.used:
             raise MetricsError(lacking.message, lacking.hint)
     else:
-        cause = next(iter(trainer_logs.unusable), lacking)
+        cause = trainer_logs.first_error or lacking
         raise NoSuchColumnError(cause.message, cause.hint)
     metric = metric_in(alignment, name, options.metric_goal)
     if np.isnan(metric.values).all():

@@ -30,7 +30,7 @@ class TrainerLogs:
         self.modified = 0.0  # of the log that gave the record
         self._growing = False
         self.loss_like: list[str] = []  # columns that may be the training loss, where none is known
-        self.unusable: list[SpecstopError] = []  # why `aligned` passed logs over
+        self.first_error: SpecstopError | None = None  # why `aligned` first passed a log over
         self._logs: dict[tuple[tuple[FileInfo, ...], bool], MetricsLog | SpecstopError] = {}
 
     def set_files(self, found: list[list[FileInfo]], growing: bool = False) -> None:
@@ -61,7 +61,8 @@ class TrainerLogs:
         positions = [
             checkpoint.at for checkpoint in history.checkpoints if checkpoint.position is not None
         ]
-        unit, self.unusable = history.unit if history.checkpoints else None, []
+        unit = history.unit if history.checkpoints else None
+        self.first_error = None
         for group in self.groups:
             try:
                 log = self.read(group, beside_weights=bool(positions))
@@ -71,7 +72,7 @@ class TrainerLogs:
                     self.is_given(group) or (not history.checkpoints and group is self.groups[0])
                 ):
                     raise
-                self.unusable.append(error)
+                self.first_error = self.first_error or error
                 notes.append(left_out("Metrics", error))
 
     def record(self, history: History) -> tuple[TrainingRecord, str, list[str]]:
