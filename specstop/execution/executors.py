@@ -1,5 +1,6 @@
 """The executor interface, and the executor for this machine."""
 
+import multiprocessing
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
@@ -11,6 +12,10 @@ from specstop.execution.resources import keep_heap_warm, usable_cores, worker_co
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
+
+# Ctrl-C does not wake the main thread if it comes just before a wait, or goes to another thread.
+# So a wait for a result ends this often, and Python then looks for a signal.
+WAKE_SECONDS = 0.1
 
 
 class Executor(Protocol):
@@ -35,4 +40,11 @@ class Threads:
         each = max(1, (self.jobs or usable_cores()) // max(1, workers)) if self.share_cores else 1
         # Unlike those of concurrent.futures, this pool's threads do not delay an exit on Ctrl-C.
         with threadpool_limits(each, "blas"), ThreadPool(max(1, workers)) as pool:
-            yield from pool.imap_unordered(work, tasks)
+            results = pool.imap_unordered(work, tasks)
+            while True:
+                try:
+                    yield results.next(WAKE_SECONDS)
+                except multiprocessing.TimeoutError:
+                    continue
+                except StopIteration:
+                    return

@@ -2,6 +2,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from threadpoolctl import threadpool_info
 import specstop
 from specstop.errors import OptionError
 from specstop.execution import resources
-from specstop.execution.executors import Threads
+from specstop.execution.executors import WAKE_SECONDS, Threads
 from tests.support.planted import V
 from tests.support.processes import python
 
@@ -96,6 +97,37 @@ def test_ctrl_c_does_not_wait_for_a_solve(planted):
         child.stdout.readline()
         child.send_signal(signal.SIGINT)
         assert (child.wait(60), child.stderr.read()) == (130, "interrupted\n")
+
+
+def test_ctrl_c_is_heeded_when_it_does_not_wake_the_main_thread(planted):
+    signals_its_own_thread = """
+import signal, threading, time, numpy
+from specstop.cli.main import main
+
+def solve(_):
+    time.sleep(0.5)  # until the main thread waits for the result
+    signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+    threading.Event().wait()
+
+numpy.linalg.eigvalsh = solve
+main()
+"""
+    words = "-c", signals_its_own_thread, "scan", planted, "--jobs", 1
+    with python(*words, stderr=subprocess.PIPE) as child:
+        assert (child.wait(60), child.stderr.read()) == (130, "interrupted\n")
+
+
+def test_a_slow_task_is_waited_for_and_its_error_is_raised():
+    def work(task):
+        time.sleep(3 * WAKE_SECONDS)
+        if task == "fails":
+            raise TimeoutError("the store did not answer")
+        return task
+
+    results = Threads(1).map(work, ["first", "fails"], 1)
+    assert next(results) == "first"
+    with pytest.raises(TimeoutError, match="the store"):
+        next(results)
 
 
 def test_numpys_blas_is_found_so_that_its_threads_can_be_limited():
