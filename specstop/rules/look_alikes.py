@@ -9,7 +9,8 @@ from specstop.rules.sawtooth import Sawtooth
 from specstop.spectral.spectrum import Floats
 
 ROUGHER, SOMEWHAT_ROUGHER = 2.2, 1.5  # an epoch's first entries, against its last
-REPEATS = 0.5  # the correlation of one epoch's ups and downs with the last one's
+REPEATS, FAINTLY_REPEATS = 0.5, 0.15  # the correlation of an epoch's changes with the last one's
+SIGMAS = 2.0  # standard errors of that correlation
 RATE_CUT = 0.3
 CYCLES = (2, 3, 4)  # in an epoch, as when batches are grouped by length
 LEAST_LEFT = 0.02  # of the drop, once a possible cause is allowed for
@@ -25,6 +26,31 @@ EXPLANATIONS = {
 
 def in_entries(epochs: Floats, losses: Floats, drop: float, narrow: bool) -> str | None:
     """A cause that shows in the noise of the entries. After a `narrow` pass, a hint is enough."""
+    if not (noise := _noise(epochs, losses, drop)):
+        return None
+    at, changes = noise
+    within = at - np.ceil(at - EPSILON) + 1
+    if _calming(within, changes) > (SOMEWHAT_ROUGHER if narrow else ROUGHER):
+        return "running_mean"
+    correlation, pairs = _repetition(at, changes, np.median(np.diff(epochs)))
+    significant = correlation * math.sqrt(pairs) > (1 if narrow else SIGMAS)
+    return "fixed_order" if correlation > REPEATS and significant else None
+
+
+def in_whole_run(epochs: Floats, losses: Floats, drop: float) -> str | None:
+    """A fixed order that dropout or augmentation blurs, so that only many entries show it."""
+    if not (noise := _noise(epochs, losses, drop)):
+        return None
+    at, changes = noise
+    if changes[1:] @ changes[:-1] > 0:  # a smooth bend that the trend missed, not ups and downs
+        return None
+    correlation, pairs = _repetition(at, changes, np.median(np.diff(epochs)))
+    significant = correlation * math.sqrt(pairs) > SIGMAS
+    return "fixed_order" if correlation > FAINTLY_REPEATS and significant else None
+
+
+def _noise(epochs: Floats, losses: Floats, drop: float) -> tuple[Floats, Floats] | None:
+    """The changes of ln(loss) inside epochs, less their trend, each with its time in epochs."""
     if len(epochs) < 8:
         return None
     whole = np.ceil(epochs - EPSILON)
@@ -40,11 +66,7 @@ def in_entries(epochs: Floats, losses: Floats, drop: float, narrow: bool) -> str
     changes = changes - trend @ np.linalg.lstsq(trend, changes, rcond=None)[0]
     if changes.std() < drop / 2000:  # there is no noise to go by
         return None
-    if _calming(at - whole[1:][inside] + 1, changes) > (SOMEWHAT_ROUGHER if narrow else ROUGHER):
-        return "running_mean"
-    correlation, pairs = _repetition(at, changes, np.median(np.diff(epochs)))
-    significant = correlation * math.sqrt(pairs) > (1 if narrow else 2)
-    return "fixed_order" if correlation > REPEATS and significant else None
+    return at, changes
 
 
 def _calming(within: Floats, changes: Floats) -> float:

@@ -31,6 +31,15 @@ def test_a_fixed_order_but_not_the_same_drop_with_fresh_noise(rng):
     assert "fixed order" in said(fixed) and first_stop(rows) == "memorising"
 
 
+def test_a_fixed_order_under_stronger_fresh_noise(rng):
+    rows = losses(8, 200, fall=0)
+    rows[:, 2] *= (1 + 0.4 * ((rows[:, 1] - 1e-9) % 1)) * np.exp(-0.01 * rows[:, 1])
+    rows[:, 2] *= rng.lognormal(0, 0.03, 1600)
+    assert first_stop(rows) == "memorising"
+    rows[:, 2] *= np.tile(rng.lognormal(0, 0.02, 200), 8)  # a correlation of 4 / 13
+    assert "fixed order" in said(rows)
+
+
 def test_cuts_in_the_rate_but_not_the_same_drops_without_them():
     rows = losses(8, drop=0.3, noise=0.01)
     assert first_stop(rows) == "memorising"

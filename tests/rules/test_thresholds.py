@@ -154,6 +154,21 @@ def test_a_fixed_order_repeats_its_ups_and_downs(correlation, found, rng):
     assert (cause == "fixed_order") == found
 
 
+@pytest.mark.parametrize(("correlation", "found"), [(0.11, False), (0.19, True)])
+def test_over_the_whole_run_a_faint_repeat_is_a_fixed_order(correlation, found, rng):
+    noise = correlation**0.5 * np.tile(rng.normal(size=4000), 4)
+    noise += (1 - correlation) ** 0.5 * rng.normal(size=16000)
+    cause = look_alikes.in_whole_run(np.arange(1, 16001) / 4000, np.exp(noise / 100), 0.1)
+    assert (cause == "fixed_order") == found
+
+
+def test_shuffled_data_passes_for_a_fixed_order_as_seldom_as_two_standard_errors_allow(rng):
+    epochs = np.arange(1, 81) / 20
+    found = [look_alikes.in_whole_run(epochs, rng.lognormal(0, 0.1, 80), 0.1) for _ in range(2000)]
+    # Changes of white noise widen the error of r by √1.5, and P(z > 2 / √1.5) is 5%.
+    assert found.count("fixed_order") / 2000 == pytest.approx(0.05, abs=0.02)
+
+
 @pytest.mark.parametrize(("cut", "expected"), [(0.27, "memorising"), (0.33, "not_memorising")])
 def test_a_cut_of_thirty_percent_in_the_rate_explains_a_drop(cut, expected):
     rows = losses(5, drop=0.3, noise=0.01)
