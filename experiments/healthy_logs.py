@@ -1,4 +1,4 @@
-"""Simulated logs of jobs that memorise nothing. They were written after the loss rule was frozen.
+"""Simulated logs of jobs that memorise nothing. The loss rule was not tuned on KINDS.
 
 Each kind takes a job with a falling, noisy loss, and changes its `loss` or its `rate`.
 """
@@ -91,8 +91,44 @@ def new_teacher_each_epoch(job: Job) -> None:
     job.loss *= 1 + job.rng.uniform(0.3, 1) * 0.6**job.epoch
 
 
+def sources_in_turn(job: Job) -> None:
+    """Three data sets are joined end to end, and each is shuffled only within itself."""
+    edges = np.sort(job.rng.uniform(0.1, 0.9, 2))
+    job.loss *= job.rng.uniform(0.8, 1.25, 3)[np.searchsorted(edges, job.within)]
+
+
+def small_shuffle_buffer(job: Job) -> None:
+    """A stream with easy and hard stretches is shuffled only a few batches at a time."""
+    stretches = np.repeat(job.rng.lognormal(0, 0.12, job.per_epoch // 12), 12)
+    places = np.arange(job.per_epoch)
+    orders = [np.argsort(places + job.rng.uniform(0, 10, len(places))) for _ in range(job.epochs)]
+    job.loss *= stretches[np.concatenate(orders)]
+
+
+def hidden_state_reset(job: Job) -> None:
+    """A recurrent model starts each epoch with an empty state, and soon recovers."""
+    job.loss *= 1 + job.rng.uniform(0.2, 0.8) * np.exp(-30 * job.within)
+
+
+def negatives_mined_each_epoch(job: Job) -> None:
+    """Hard negatives are mined again between epochs, and grow easier until the next."""
+    job.loss *= 1 + job.rng.uniform(0.2, 0.7) * (1 - job.within)
+
+
+def batch_grows(job: Job) -> None:
+    """The batch doubles after each quarter of the epochs, with the rate unchanged."""
+    job.loss *= 1 + job.rng.uniform(0.1, 0.4) / 2 ** (job.epoch // -(-job.epochs // 4))
+
+
+def images_grow(job: Job) -> None:
+    """The resolution is raised at a third and at two thirds of the epochs."""
+    job.loss *= job.rng.uniform(0.75, 0.95) ** (3 * job.epoch // job.epochs)
+
+
+MENDED = (short_examples_first,)  # the rule was tuned again, on seeds 0 to 99 of these
 KINDS = (
-    *(moving_average, rate_falls_each_epoch, triangular_rate, unfreezing, short_examples_first),
-    *(two_tasks_in_turn, pruning, growing_penalty, augmentation_ends, outliers, masked_batches),
-    new_teacher_each_epoch,
+    *(moving_average, rate_falls_each_epoch, triangular_rate, unfreezing, two_tasks_in_turn),
+    *(pruning, growing_penalty, augmentation_ends, outliers, masked_batches),
+    *(new_teacher_each_epoch, sources_in_turn, small_shuffle_buffer, hidden_state_reset),
+    *(negatives_mined_each_epoch, batch_grows, images_grow),
 )

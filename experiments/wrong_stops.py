@@ -47,9 +47,9 @@ def main() -> None:
         right = reference["SICK"].get(kind)
         stops = found.count(right) if right else sum(map(bool, found))
         counts.append(("sick" if right else "reference", kind.__name__, stops))
-    for kind in healthy_logs.KINDS:
+    for kind in (*healthy_logs.MENDED, *healthy_logs.KINDS):
         stops = sum(bool(first_stop(own_rows(kind, seed))) for seed in SEEDS)
-        counts.append(("later", kind.__name__, stops))
+        counts.append(("mended" if kind in healthy_logs.MENDED else "later", kind.__name__, stops))
     with COUNTS.open("w", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerows([("set", "kind", "stops", "jobs"), *((*c, len(SEEDS)) for c in counts)])
