@@ -127,7 +127,8 @@ def wrong_stops() -> str:
     rows = []
     for name, label, target in (
         ("reference", "Healthy, of the {} kinds that the rule was made for", "1% at most"),
-        ("later", "Healthy, of {} kinds written after it was frozen", "1% at most"),
+        ("mended", "Healthy, of {} further kind that it was tuned on", "1% at most"),
+        ("later", "Healthy, of {} kinds that it was not tuned on", "1% at most"),
         ("sick", "Sick, of {} kinds", "90% at least"),
     ):
         own = [row for row in counts if row["set"] == name]
