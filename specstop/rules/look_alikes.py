@@ -32,9 +32,8 @@ def in_entries(epochs: Floats, losses: Floats, drop: float, narrow: bool) -> str
     within = at - np.ceil(at - EPSILON) + 1
     if _calming(within, changes) > (SOMEWHAT_ROUGHER if narrow else ROUGHER):
         return "running_mean"
-    correlation, pairs = _repetition(at, changes, np.median(np.diff(epochs)))
-    significant = correlation * math.sqrt(pairs) > (1 if narrow else SIGMAS)
-    return "fixed_order" if correlation > REPEATS and significant else None
+    sigmas = 1 if narrow else SIGMAS
+    return "fixed_order" if _repeats(epochs, at, changes, REPEATS, sigmas) else None
 
 
 def in_whole_run(epochs: Floats, losses: Floats, drop: float) -> str | None:
@@ -44,9 +43,7 @@ def in_whole_run(epochs: Floats, losses: Floats, drop: float) -> str | None:
     at, changes = noise
     if changes[1:] @ changes[:-1] > 0:  # a smooth bend that the trend missed, not ups and downs
         return None
-    correlation, pairs = _repetition(at, changes, np.median(np.diff(epochs)))
-    significant = correlation * math.sqrt(pairs) > SIGMAS
-    return "fixed_order" if correlation > FAINTLY_REPEATS and significant else None
+    return "fixed_order" if _repeats(epochs, at, changes, FAINTLY_REPEATS, SIGMAS) else None
 
 
 def _noise(epochs: Floats, losses: Floats, drop: float) -> tuple[Floats, Floats] | None:
@@ -79,14 +76,16 @@ def _size(changes: Floats) -> float:
     return float(np.sqrt(np.mean(changes**2)))
 
 
-def _repetition(at: Floats, changes: Floats, spacing: float) -> tuple[float, int]:
-    """The correlation of the changes with those one epoch earlier, and the number of pairs."""
+def _repeats(epochs: Floats, at: Floats, changes: Floats, least: float, sigmas: float) -> bool:
+    """Whether the changes correlate over `least` with those one epoch earlier, beyond chance."""
+    spacing = np.median(np.diff(epochs))
     earlier = np.searchsorted(at, at - 1 - spacing / 2)
     paired = np.abs(at[earlier] - (at - 1)) <= spacing / 2
     now, then = changes[paired], changes[earlier[paired]]
     if len(now) < 4 or not (scale := _size(now) * _size(then)):
-        return 0.0, 0
-    return float(np.mean(now * then)) / scale, len(now)
+        return False
+    correlation = float(np.mean(now * then)) / scale
+    return correlation > least and correlation * math.sqrt(len(now)) > sigmas
 
 
 def in_bins(sawtooth: Sawtooth, rates: Floats) -> str | None:

@@ -146,19 +146,22 @@ def test_a_running_mean_is_rougher_early_in_an_epoch(ratio, narrow, found):
     assert (look_alikes.in_entries(epochs, np.exp(noise), 0.1, narrow) == "running_mean") == found
 
 
+def repeating(correlation, per_epoch, rng):
+    """The epochs and losses of four epochs, whose noise correlates so from one to the next."""
+    noise = correlation**0.5 * np.tile(rng.normal(size=per_epoch), 4)
+    noise += (1 - correlation) ** 0.5 * rng.normal(size=4 * per_epoch)
+    return np.arange(1, 4 * per_epoch + 1) / per_epoch, np.exp(noise / 100)
+
+
 @pytest.mark.parametrize(("correlation", "found"), [(0.44, False), (0.56, True)])
 def test_a_fixed_order_repeats_its_ups_and_downs(correlation, found, rng):
-    noise = correlation**0.5 * np.tile(rng.normal(size=1000), 4)
-    noise += (1 - correlation) ** 0.5 * rng.normal(size=4000)
-    cause = look_alikes.in_entries(np.arange(1, 4001) / 1000, np.exp(noise / 100), 0.1, False)
+    cause = look_alikes.in_entries(*repeating(correlation, 1000, rng), 0.1, False)
     assert (cause == "fixed_order") == found
 
 
 @pytest.mark.parametrize(("correlation", "found"), [(0.11, False), (0.19, True)])
 def test_over_the_whole_run_a_faint_repeat_is_a_fixed_order(correlation, found, rng):
-    noise = correlation**0.5 * np.tile(rng.normal(size=4000), 4)
-    noise += (1 - correlation) ** 0.5 * rng.normal(size=16000)
-    cause = look_alikes.in_whole_run(np.arange(1, 16001) / 4000, np.exp(noise / 100), 0.1)
+    cause = look_alikes.in_whole_run(*repeating(correlation, 4000, rng), 0.1)
     assert (cause == "fixed_order") == found
 
 
