@@ -28,9 +28,6 @@ ERROR, INTERRUPTED = 2, 130
 
 
 class Specstop(click.Group):
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return super().get_command(ctx, "calibrate-C" if cmd_name == "calibrate-c" else cmd_name)
-
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 

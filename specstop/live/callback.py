@@ -15,7 +15,6 @@ from specstop.live.disk_mean import DiskMean
 from specstop.live.kept_copies import KeptCopies
 from specstop.live.live_matrix import LiveMatrix
 from specstop.live.live_run import LiveRun
-from specstop.live.monitor import Monitor
 from specstop.live.notices import logger, warn
 from specstop.rules.keep import best_by_metric, nearest, to_verdict
 from specstop.rules.rule import Decision, Plan
@@ -58,7 +57,6 @@ class BaseCallback:
         self._rotates = self._failed = self._stop_needs_marker = False
         self._last_save = 0.0  # the time of the trainer's own latest save
         self._final: Verdict | None = None  # a stop that was acted on
-        self.monitor: Monitor | None = None
         self.verdict: Verdict | None = None
         self.averaged: AverageResult | None = None
 
@@ -75,13 +73,12 @@ class BaseCallback:
 
     def _start(self, model: Any, unit: str, folder: str, from_zero: bool = False) -> None:
         """A mistake in the options raises here, before a fresh job's first step."""
-        self._run = self.monitor = self.verdict = self._final = self.averaged = None
+        self._run = self.verdict = self._final = self.averaged = None
         self._copies, self._last_save = KeptCopies(folder), 0.0
         self._mean = DiskMean(self._copies.own) if self._average and self._leads else None
         with self._harmless(mistakes_raise=not self._saved):
             matrix = LiveMatrix(model, self._matrix, self._options, optional=True)
             self._run = LiveRun(matrix, unit, self._options, from_zero)
-            self.monitor = Monitor._of(self._run)
             if not self._saved:
                 self._run.rewind(0)
             self.verdict = self._run.verdict
@@ -125,9 +122,7 @@ class BaseCallback:
     def _state(self, with_metrics: bool) -> dict[str, Any]:
         if self._saved or not self._run:
             return self._saved or {}
-        folder = self._copies.folder
         return self._run.state(with_metrics) | {
-            "saves": {str(folder / save.name): save.time for save in self._copies.saves},
             "kept": self._copies.state(),
             "stop": self._final.as_plain() if self._final else None,
         }

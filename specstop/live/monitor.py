@@ -1,7 +1,7 @@
 """Monitor: the verdict from inside a training loop."""
 
 from collections.abc import Mapping
-from typing import Any, Self, SupportsFloat, Unpack
+from typing import Any, SupportsFloat, Unpack
 
 from specstop.analysis.options import Options
 from specstop.analysis.results import Checkpoint
@@ -37,13 +37,6 @@ class Monitor:
             raise OptionError(f"unit is {unit!r}.", "choose epoch or step.")
         self._run = LiveRun(LiveMatrix(model, matrix, checked, optional=False), unit, checked)
         self._mean = MemoryMean(model) if average else None
-
-    @classmethod
-    def _of(cls, run: LiveRun) -> Self:
-        """The Monitor that a callback shows."""
-        monitor = cls.__new__(cls)
-        monitor._run, monitor._mean = run, None
-        return monitor
 
     @property
     def matrix(self) -> MatrixInfo:

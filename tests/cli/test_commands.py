@@ -47,7 +47,7 @@ def test_the_promised_json_keys(planted, command):
     (fit,) = strict(command("fit", planted, "--at", 31, "--x-min", 0.2, "--json").stdout)[
         "checkpoints"
     ]
-    calibration = strict(command("calibrate-c", "--trials", 50, "--json").stdout)
+    calibration = strict(command("calibrate-C", "--trials", 50, "--json").stdout)
     for document, keys in (
         (scan, "schema matrix unit settings checkpoints phases peak verdict skipped warnings"),
         (scan["matrix"], "name key shape slice assumed"),

@@ -24,7 +24,7 @@ def test_a_trainer_ends_early_and_again_after_a_resume(restore, replayed, tmp_pa
             tmp_path, callback, resume, restore_callback_states_from_checkpoint=restore
         )
         assert (callback.verdict.position, trainer.state.epoch) == (position, decided)
-        assert len(callback.monitor.state_dict()["readings"]) == decided
+        assert len(trainers.stored(callback)["readings"]) == decided
     assert specstop.scan(tmp_path).verdict.position == position
 
 

@@ -84,7 +84,7 @@ def test_resumes_lose_no_epoch_and_count_none_that_was_cut(tmp_path):
     def looks(resume=None, **arguments):
         callback = transformers.SpecstopCallback(stop=False)
         memorising_trainer(tmp_path, callback, resume, save_strategy="steps", **arguments)
-        return [line["position"] for line in callback.monitor.state_dict()["readings"]]
+        return [line["position"] for line in trainers.stored(callback)["readings"]]
 
     assert looks(max_steps=20, save_steps=16) == [1, 2]
     assert looks(tmp_path / "checkpoint-16", max_steps=40, save_steps=2) == [1, 2, 3, 4, 5]

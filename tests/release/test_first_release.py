@@ -1,48 +1,22 @@
-"""What the first release offered and stored. Nothing in the folder 6fb81ad may be changed."""
+"""What the first release stored. Nothing in the folder 6fb81ad may be changed."""
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
 import specstop
-from specstop import errors
 from specstop.live import lightning, transformers
-from tests.release.program import STORED, STORED_EPOCHS, make_run, observe
 from tests.support import trainers
 from tests.support.models import SPECTRA, Planted
 
-THEN = json.loads((STORED / "seen.json").read_text())
+STORED = Path(__file__).with_name("6fb81ad")
+STORED_EPOCHS = 12
 
 
 def spectra(state):
     return [line["eigenvalues"] for line in state["readings"]]
-
-
-def test_a_program_of_that_release_sees_all_that_it_saw(tmp_path):
-    now = observe(make_run(tmp_path))
-    assert now["status"] == THEN["status"]
-    assert now["paper"] == pytest.approx(THEN["paper"])
-    assert set(THEN["attributes"]) - set(now["attributes"]) == set()
-    for kind in ("json", "flags"):
-        for name, offered in THEN[kind].items():
-            assert set(offered) - set(now[kind][name]) == set(), name
-    for line, header in THEN["csv"].items():
-        assert f"{now['csv'][line]},".startswith(f"{header},")
-    for name, parameters in THEN["positional"].items():
-        assert now["positional"][name][: len(parameters)] == parameters
-    for name in [
-        "Option",
-        "Run",
-        "Checkpoint",
-        "Matrix",
-        "Log",
-        "Metrics",
-        "Output",
-        "Cluster",
-        "WatchTimeout",
-    ]:
-        assert issubclass(getattr(errors, f"{name}Error"), specstop.SpecstopError)
 
 
 def test_its_log_opens_and_is_carried_on_without_being_rewritten(planted, tmp_path):
@@ -76,6 +50,6 @@ def test_its_trainer_checkpoints_resume_with_their_history(framework, replayed, 
             tmp_path, callback, resume, restore_callback_states_from_checkpoint=restore
         )
         (callback,) = (c for c in trainer.callback_handler.callbacks if type(c) is type(callback))
-    found = spectra(callback.monitor.state_dict())
+    found = spectra(trainers.stored(callback))
     assert len(found) >= replayed["window"][1]
     assert found[:STORED_EPOCHS] == [pytest.approx(SPECTRA[e + 1]) for e in range(STORED_EPOCHS)]

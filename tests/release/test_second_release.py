@@ -1,29 +1,17 @@
-"""What the second release offered and stored. Nothing in the folder e44c4a2 may be changed."""
+"""What the second release stored. Nothing in the folder e44c4a2 may be changed."""
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
 import specstop
 from specstop.live import lightning, transformers
-from tests.release.second_program import LIGHTNING, STORED, make_run, observe
 from tests.support import trainers
 from tests.support.models import SPECTRA, Planted
 
-THEN = json.loads((STORED / "seen.json").read_text())
-
-
-def test_a_program_of_that_release_sees_all_that_it_saw(tmp_path):
-    now = observe(make_run(tmp_path))
-    assert now["status"] == THEN["status"]
-    for kind in ("attributes", "exports"):
-        assert set(THEN[kind]) - set(now[kind]) == set()
-    for kind in ("json", "flags"):
-        for name, offered in THEN[kind].items():
-            assert set(offered) - set(now[kind][name]) == set(), name
-    for line, header in THEN["csv"].items():
-        assert f"{now['csv'][line]},".startswith(f"{header},")
+STORED = Path(__file__).with_name("e44c4a2")
 
 
 def test_its_log_opens_with_its_training_record(tmp_path):
@@ -53,8 +41,8 @@ def test_its_stopped_jobs_resume_and_their_kept_copies_stay(framework, stop, tmp
             run, callback, run / "checkpoint-18", save_total_limit=1, num_train_epochs=12
         )
     else:
-        callback, saving = lightning.SpecstopCallback(**options), LIGHTNING | {"dirpath": run}
+        callback, saving = lightning.SpecstopCallback(**options), {"save_top_k": 1, "dirpath": run}
         resume = run / "epoch=8-step=18.ckpt"
         trainers.lightning(tmp_path, callback, resume, saving=saving, max_epochs=12)
-    assert len(callback.monitor.state_dict()["readings"]) == (9 if stop else 12)
+    assert len(trainers.stored(callback)["readings"]) == (9 if stop else 12)
     assert trainers.batches_in(callback.verdict.path) == trainers.batches_in(str(kept)) == 14

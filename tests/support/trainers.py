@@ -69,6 +69,13 @@ def memorising_trainer(folder, callback, resume=None, **arguments):
     return hugging_face(folder, callback, resume, **defaults | arguments)
 
 
+def stored(callback):
+    """The state that a callback hands to its trainer."""
+    if hasattr(callback, "state_dict"):
+        return callback.state_dict()
+    return callback.state()["attributes"]["_saved"]
+
+
 def batches_in(path):
     if path.endswith(".ckpt"):
         return int(torch.load(path, weights_only=True)["state_dict"]["net.batches"])
@@ -151,7 +158,7 @@ def one_rank(framework, folder):
     found = {
         "steps": steps,
         "position": callback.verdict.position,
-        "solved": callback.monitor.latest is not None,
+        "solved": bool(stored(callback)["readings"]),
         "world": torch.distributed.get_world_size(),
         "sharded": sharded_eigenvalues(),
     }
