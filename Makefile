@@ -11,7 +11,7 @@ test: $(VENV)/.with-test
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
 test-browser: $(VENV)/.with-test $(VENV)/.with-browser
-	$(BIN)/pytest -q -m browser tests/render
+	$(BIN)/pytest -q -m browser tests/views
 
 test-lowest:
 	.ci/lowest $(VENV)-lowest

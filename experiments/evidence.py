@@ -21,8 +21,8 @@ from experiments.public import RESULTS
 from experiments.scoring import PATIENCE, Score, mean, score
 from experiments.steadiness import survivals
 from experiments.wrong_stops import COUNTS
-from specstop.render.figures.style import save
-from specstop.render.notebook import drawing
+from specstop.views.figures.style import save
+from specstop.views.notebook import drawing
 
 PAGE = HERE.parent / "docs" / "evidence.md"
 README = HERE.parent / "README.md"

@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from specstop.history.history import History
-from specstop.history.record import TrainingRecord
-from specstop.history.snapshot import Snapshot
+from specstop.naming.targets import Target
+from specstop.read.checkpoints.numbering import Counters
 from specstop.rules.replay import Replay
 from specstop.rules.verdict import Verdict
-from specstop.runs.positions import Counters
+from specstop.run.ledger import History
+from specstop.run.reading import Snapshot
+from specstop.run.record import TrainingRecord
 from specstop.settings import Settings
 from specstop.spectral.spectrum import Floats, eigenvalues
-from specstop.weights.selection import Target
 
 Draw = Callable[[], Floats]
 # The next matrix, from the last one, its number, and a source of Gaussian and heavy-tailed ones.

@@ -10,7 +10,7 @@ from pathlib import Path
 import specstop
 from experiments.config import HERE
 from experiments.scoring import PATIENCE, Score, score
-from specstop.rules.backtest import METHODS
+from specstop.backtesting.trials import METHODS
 
 LIST, RESULTS = HERE / "public.csv", HERE / "public_results.csv"
 

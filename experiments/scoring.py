@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specstop.rules.backtest import Trial, capped_regret
+from specstop.backtesting.trials import Trial, capped_regret
 
 PATIENCE = 3  # evaluations, for the baseline that has validation data
 

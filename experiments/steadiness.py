@@ -9,12 +9,12 @@ from collections import defaultdict
 import numpy as np
 
 import specstop
-from specstop.history.history import History
-from specstop.history.snapshot import Snapshot
+from specstop.naming.targets import Target
+from specstop.read.checkpoints.numbering import Counters
 from specstop.rules.replay import Replay
-from specstop.runs.positions import Counters
+from specstop.run.ledger import History
+from specstop.run.reading import Snapshot
 from specstop.settings import Settings
-from specstop.weights.selection import Target
 
 WITHIN = 0.25
 DRAWS = 5

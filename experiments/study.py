@@ -19,13 +19,13 @@ from safetensors.numpy import load_file
 import specstop
 from experiments.config import HERE, LOGS, SAMPLE, Config, configurations
 from experiments.train import DATA, train
-from specstop.history.history import History
-from specstop.history.snapshot import Snapshot
+from specstop.naming.targets import Target
+from specstop.read.checkpoints.numbering import Counters
 from specstop.rules.replay import Replay
-from specstop.runs.positions import Counters
+from specstop.run.ledger import History
+from specstop.run.reading import Snapshot
 from specstop.settings import Settings
 from specstop.spectral.spectrum import eigenvalues
-from specstop.weights.selection import Target
 
 
 def complete(config: Config, work: Path, data: Path) -> str:

@@ -12,9 +12,9 @@ import numpy as np
 
 from experiments import healthy_logs
 from experiments.config import HERE
-from specstop.history.history import History
-from specstop.history.record import TrainingRecord
 from specstop.rules.replay import Replay
+from specstop.run.ledger import History
+from specstop.run.record import TrainingRecord
 from specstop.settings import Settings
 
 REFERENCE = HERE.parent.parent / "shared" / "healthy.py"

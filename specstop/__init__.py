@@ -24,18 +24,18 @@ from specstop.errors import (
 from specstop.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from specstop.analysis.average import AverageResult, average
-    from specstop.analysis.backtest import BacktestResult, backtest
-    from specstop.analysis.compare import CompareResult, compare
-    from specstop.analysis.diff import DiffResult, diff
-    from specstop.analysis.fit import fit, fit_matrix
-    from specstop.analysis.matrices import Listed, matrices
-    from specstop.analysis.results import Checkpoint, FitResult, ScanResult
-    from specstop.analysis.scan import scan
-    from specstop.analysis.survey import SurveyResult, survey
+    from specstop.commands.average import AverageResult, average
+    from specstop.commands.backtest import BacktestResult, backtest
+    from specstop.commands.compare import CompareResult, compare
+    from specstop.commands.diff import DiffResult, diff
+    from specstop.commands.fit import fit, fit_matrix
+    from specstop.commands.matrices import Listed, matrices
+    from specstop.commands.report import report
+    from specstop.commands.results import Checkpoint, FitResult, ScanResult
+    from specstop.commands.scan import scan
+    from specstop.commands.survey import SurveyResult, survey
+    from specstop.commands.watch import watch
     from specstop.live.monitor import Monitor
-    from specstop.live.watch import watch
-    from specstop.render.report import report
     from specstop.rules.verdict import Status, Verdict
     from specstop.spectral.calibration import Calibration, calibrate_c
     from specstop.spectral.tail import TailFit
@@ -82,18 +82,18 @@ __all__ = [
 ]
 
 _HOMES = {
-    "analysis.average": ("AverageResult", "average"),
-    "analysis.backtest": ("BacktestResult", "backtest"),
-    "analysis.compare": ("CompareResult", "compare"),
-    "analysis.diff": ("DiffResult", "diff"),
-    "analysis.fit": ("fit", "fit_matrix"),
-    "analysis.matrices": ("Listed", "matrices"),
-    "analysis.results": ("Checkpoint", "FitResult", "ScanResult"),
-    "analysis.scan": ("scan",),
-    "analysis.survey": ("SurveyResult", "survey"),
+    "commands.average": ("AverageResult", "average"),
+    "commands.backtest": ("BacktestResult", "backtest"),
+    "commands.compare": ("CompareResult", "compare"),
+    "commands.diff": ("DiffResult", "diff"),
+    "commands.fit": ("fit", "fit_matrix"),
+    "commands.matrices": ("Listed", "matrices"),
+    "commands.results": ("Checkpoint", "FitResult", "ScanResult"),
+    "commands.scan": ("scan",),
+    "commands.survey": ("SurveyResult", "survey"),
     "live.monitor": ("Monitor",),
-    "live.watch": ("watch",),
-    "render.report": ("report",),
+    "commands.watch": ("watch",),
+    "commands.report": ("report",),
     "rules.verdict": ("Status", "Verdict"),
     "spectral.calibration": ("Calibration", "calibrate_c"),
     "spectral.tail": ("TailFit",),

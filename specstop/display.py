@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 T = TypeVar("T")
-NOTEBOOK = "specstop.render.notebook"
+NOTEBOOK = "specstop.views.notebook"
 
 
 class Displayed:

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 import specstop
 from experiments.sweep.tiny import build, inputs
-from specstop.weights.names import NAME
+from specstop.naming.keys import NAME
 
 PRODUCTS = ("matmul", "bmm", "__matmul__", "einsum")
 # Each has a V of its own, which the model's source shows to be the one that we take.

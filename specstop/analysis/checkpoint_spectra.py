@@ -6,22 +6,22 @@ from dataclasses import replace
 import numpy as np
 
 from specstop.analysis.options import Options
-from specstop.analysis.request import Request
 from specstop.analysis.spectra import Spectra
-from specstop.analysis.trainer_logs import TrainerLogs, beside_run, resumed
-from specstop.analysis.worker import ReadJob, run_jobs
 from specstop.errors import CheckpointError, MatrixError, SpecstopError
-from specstop.history import restarts
-from specstop.history.history import History
-from specstop.history.record import TrainingRecord
-from specstop.history.snapshot import Snapshot
-from specstop.history.spectrum_log import SpectrumLog, targets_of
-from specstop.runs.discovery import Run, SeveralRunsError, find_run
-from specstop.runs.saved import SavedCheckpoint
-from specstop.runs.storage import FileInfo, Location
-from specstop.weights.loading import open_model, with_path
-from specstop.weights.model import Model
-from specstop.weights.selection import Target, choose
+from specstop.naming.targets import Target, choose
+from specstop.read.checkpoints.discovery import Run, SeveralRunsError, find_run
+from specstop.read.checkpoints.saved import SavedCheckpoint
+from specstop.read.logs.trainer_logs import TrainerLogs, beside_run, resumed
+from specstop.read.request import Request
+from specstop.read.spectrum_log import SpectrumLog, targets_of
+from specstop.read.storage import FileInfo, Location
+from specstop.read.weights.loading import open_model, with_path
+from specstop.read.weights.model import Model
+from specstop.read.worker import ReadJob, run_jobs
+from specstop.run import restarts
+from specstop.run.ledger import History
+from specstop.run.reading import Snapshot
+from specstop.run.record import TrainingRecord
 
 PROBES = 3  # checkpoints that must lack a matrix before the run is said to
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from specstop.analysis.trainer_logs import TrainerLogs
 from specstop.errors import MetricsError
-from specstop.history.history import History
-from specstop.history.validation import SAME, Metric
-from specstop.records.alignment import Alignment
-from specstop.records.meanings import NoSuchColumnError, find_metric, higher_is_better
+from specstop.read.logs.alignment import Alignment
+from specstop.read.logs.meanings import NoSuchColumnError, find_metric, higher_is_better
+from specstop.read.logs.trainer_logs import TrainerLogs
+from specstop.run.ledger import History
+from specstop.run.metric import SAME, Metric
 from specstop.spectral.spectrum import Floats
 
 

@@ -1,16 +1,16 @@
 """The eigenvalues of a torch module in memory, as a run of one checkpoint."""
 
 from specstop.analysis.options import Options
-from specstop.analysis.request import Request
 from specstop.analysis.spectra import Spectra
-from specstop.analysis.worker import ReadJob, run_jobs
 from specstop.errors import OptionError
 from specstop.keywords import Module
-from specstop.runs.positions import Counters
-from specstop.runs.saved import SavedCheckpoint
-from specstop.runs.storage import Location
-from specstop.weights.live import live_model
-from specstop.weights.loading import about
+from specstop.read.checkpoints.numbering import Counters
+from specstop.read.checkpoints.saved import SavedCheckpoint
+from specstop.read.request import Request
+from specstop.read.storage import Location
+from specstop.read.weights.live import live_model
+from specstop.read.weights.loading import about
+from specstop.read.worker import ReadJob, run_jobs
 
 
 class ModuleSpectra(Spectra):

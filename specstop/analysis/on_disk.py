@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from specstop.history.history import History, Save
-from specstop.history.record import PASSES, STEP
-from specstop.runs.discovery import Run
-from specstop.runs.kept import copies_in
-from specstop.runs.positions import Counters, from_name
+from specstop.read.checkpoints.discovery import Run
+from specstop.read.checkpoints.kept import copies_in
+from specstop.read.checkpoints.numbering import Counters, from_name
+from specstop.run.ledger import History, Save
+from specstop.run.record import PASSES, STEP
 
 
 def saves_on_disk(run: Run, history: History) -> list[Save] | None:

@@ -8,7 +8,7 @@ from specstop.errors import OptionError
 from specstop.execution.cluster import Cluster
 from specstop.execution.executors import Executor, Threads
 from specstop.keywords import PathLike, Progress, ScanOptions
-from specstop.records.options import RecordOptions
+from specstop.read.logs.options import RecordOptions
 from specstop.runs.options import ReadOptions
 from specstop.settings import Settings, check_count
 

@@ -8,18 +8,18 @@ from dataclasses import replace
 import numpy as np
 
 from specstop.analysis.checkpoint_spectra import CheckpointSpectra
-from specstop.analysis.worker import ReadJob
 from specstop.errors import CheckpointError, MatrixError
 from specstop.execution.executors import Threads
-from specstop.history.snapshot import Snapshot
-from specstop.runs.discovery import Run
-from specstop.runs.positions import completed
-from specstop.runs.saved import SavedCheckpoint
+from specstop.naming.targets import MatrixInfo, Target
+from specstop.read.checkpoints.discovery import Run
+from specstop.read.checkpoints.numbering import completed
+from specstop.read.checkpoints.saved import SavedCheckpoint
+from specstop.read.formats.tensor import FLOATS, Files, Tensor, as_numbers, parsing
+from specstop.read.weights.loading import read_saved
+from specstop.read.weights.model import Model
+from specstop.read.worker import ReadJob
+from specstop.run.reading import Snapshot
 from specstop.spectral.spectrum import NOT_FINITE
-from specstop.weights.formats.tensor import FLOATS, Files, Tensor, as_numbers, parsing
-from specstop.weights.loading import read_saved
-from specstop.weights.model import Model
-from specstop.weights.selection import MatrixInfo, Target
 
 TENSORS, EACH = 8, 8
 SAMPLE = Target("a sample of the weights")

@@ -5,17 +5,17 @@ from collections import defaultdict
 from contextlib import suppress
 
 from specstop.analysis.options import Options
-from specstop.analysis.request import Request
-from specstop.analysis.trainer_logs import beside_log
 from specstop.errors import CheckpointError, LogError, MatrixError, OptionError
-from specstop.history.history import History
-from specstop.history.record import TrainingRecord
-from specstop.history.snapshot import Snapshot
-from specstop.history.spectrum_log import SpectrumLog, targets_of
-from specstop.runs.discovery import NoCheckpointsError, Run
-from specstop.runs.storage import FileInfo, Location, locate
-from specstop.weights.loading import about
-from specstop.weights.selection import Target, choose
+from specstop.naming.targets import Target, choose
+from specstop.read.checkpoints.discovery import NoCheckpointsError, Run
+from specstop.read.logs.trainer_logs import beside_log
+from specstop.read.request import Request
+from specstop.read.spectrum_log import SpectrumLog, targets_of
+from specstop.read.storage import FileInfo, Location, locate
+from specstop.read.weights.loading import about
+from specstop.run.ledger import History
+from specstop.run.reading import Snapshot
+from specstop.run.record import TrainingRecord
 
 
 class Spectra(ABC):

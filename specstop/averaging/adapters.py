@@ -14,8 +14,8 @@ import numpy as np
 
 from specstop.averaging.mean import Member, Planned, not_finite, plan_mean
 from specstop.errors import CheckpointError
-from specstop.weights import lora
-from specstop.weights.formats.tensor import as_bits
+from specstop.read.formats.tensor import as_bits
+from specstop.read.weights import lora
 
 # PEFT's A and mlx-lm's b have the rank as their first axis, and the other two as their second.
 FACTOR = re.compile(

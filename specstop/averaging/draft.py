@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from specstop.errors import OutputError
-from specstop.runs.storage import URL, cause
+from specstop.read.storage import URL, cause
 
 
 def check_free(output: str) -> None:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from specstop.errors import CheckpointError
+from specstop.read.formats.tensor import FLOATS, Tensor, as_bits, as_numbers, parsing
+from specstop.read.weights.loading import about
+from specstop.read.weights.refusals import FULL_PRECISION, QUANTISED
 from specstop.spectral.spectrum import Floats, Shape
-from specstop.weights.formats.tensor import FLOATS, Tensor, as_bits, as_numbers, parsing
-from specstop.weights.loading import about
-from specstop.weights.refusals import FULL_PRECISION, QUANTISED
 
 PIECE = 2**20  # elements for one thread at a time
 BLOCK = 2**17  # of those, the most that are summed at once, so as to stay in the processor's cache

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Collection
 
-from specstop.runs.positions import SUFFIX
-from specstop.runs.saved import AVERAGED, MEAN_RECORD, NOT_WEIGHTS, SavedCheckpoint
-from specstop.runs.storage import Location
+from specstop.read.checkpoints.numbering import SUFFIX
+from specstop.read.checkpoints.saved import AVERAGED, MEAN_RECORD, NOT_WEIGHTS, SavedCheckpoint
+from specstop.read.storage import Location
 
 OF_TRAINING = re.compile(
     r"trainer_state\.json|latest|zero_to_fp32\.py|global_step\d+|runs|logs?|wandb"

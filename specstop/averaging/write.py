@@ -21,14 +21,14 @@ from specstop.averaging.side_files import side_files
 from specstop.errors import OutputError
 from specstop.execution.resources import keep_heap_warm, usable_cores
 from specstop.keywords import Progress
+from specstop.read.checkpoints.numbering import SUFFIX
+from specstop.read.checkpoints.saved import MEAN_RECORD, SavedCheckpoint
+from specstop.read.formats.safetensors import header_of
+from specstop.read.formats.tensor import CODES, MEAN_MARK, SharedFiles
+from specstop.read.formats.torch_write import write_torch
+from specstop.read.storage import URL
+from specstop.read.weights.loading import about, read_config, side_file
 from specstop.runs.options import ReadOptions
-from specstop.runs.positions import SUFFIX
-from specstop.runs.saved import MEAN_RECORD, SavedCheckpoint
-from specstop.runs.storage import URL
-from specstop.weights.formats.safetensors import header_of
-from specstop.weights.formats.tensor import CODES, MEAN_MARK, SharedFiles
-from specstop.weights.formats.torch_write import write_torch
-from specstop.weights.loading import about, read_config, side_file
 
 MOST_THREADS = 6  # memory grows with them, and the disk soon sets the pace
 MOST_OPEN = 128  # files, over all threads

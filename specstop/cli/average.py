@@ -27,7 +27,7 @@ from specstop.cli import flags, printing
 @flags.shared(keywords.AverageOptions)
 def average(run: str, target: str | None, **options: Any) -> None:
     """Average a span of the checkpoints of RUN, chosen with no validation data."""
-    from specstop.render import documents, spreadsheet, terminal
+    from specstop.views import documents, spreadsheet, terminal
 
     output = printing.Output(options)
     with printing.progress_bar("Averaging") as progress:

@@ -18,7 +18,7 @@ from specstop.cli import flags, printing
 @flags.shared(keywords.BacktestOptions)
 def backtest(runs: tuple[str, ...], **options: Any) -> None:
     """Give the regret and saving of each rule and baseline, in hindsight and live."""
-    from specstop.render import documents, spreadsheet, terminal
+    from specstop.views import documents, spreadsheet, terminal
 
     output = printing.Output(options)
     with printing.progress_bar("Reading checkpoints") as progress:

@@ -34,7 +34,7 @@ def calibrate(**options: Any) -> None:
     its fitted power law. This draws true power laws, and prints a C that nearly all of them pass.
     Give it to other commands as --C. Their default, 2, is what the default settings here give.
     """
-    from specstop.render import documents, spreadsheet, terminal
+    from specstop.views import documents, spreadsheet, terminal
 
     output = printing.Output(options)
     with printing.progress_bar("Simulating") as progress:

@@ -15,7 +15,7 @@ from specstop.cli import flags, printing
 @flags.shared(keywords.ScanOptions)
 def compare(runs: tuple[str, ...], **options: Any) -> None:
     """Print the phases, stop, peak and regret of each RUN or spectrum log in one table."""
-    from specstop.render import documents, spreadsheet, terminal
+    from specstop.views import documents, spreadsheet, terminal
 
     output = printing.Output(options)
     with printing.progress_bar("Reading checkpoints") as progress:

@@ -24,8 +24,8 @@ def diff(first: str, tuned: str | None, base: str | None, **options: Any) -> Non
     Each is a file, a folder or a Hub id in the local Hugging Face cache. A run stands for its last
     checkpoint.
     """
-    from specstop.render import documents, spreadsheet
-    from specstop.render.diff import diff_lines
+    from specstop.views import documents, spreadsheet
+    from specstop.views.diff import diff_lines
 
     output = printing.Output(options)
     if base and tuned:

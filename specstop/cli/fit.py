@@ -28,7 +28,7 @@ def fit(path: str, **options: Any) -> None:
 
     PATH is one checkpoint, a run or a spectrum log.
     """
-    from specstop.render import documents, spreadsheet, terminal
+    from specstop.views import documents, spreadsheet, terminal
 
     output = printing.Output(options)
     with printing.progress_bar("Fitting") as progress:

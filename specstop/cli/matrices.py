@@ -14,7 +14,7 @@ from specstop.cli import flags, printing
 @flags.shared(keywords.FileOptions)
 def matrices(path: str, **options: Any) -> None:
     """List the name, shape, dtype, key and slice of each attention matrix in PATH."""
-    from specstop.render import documents, spreadsheet, terminal
+    from specstop.views import documents, spreadsheet, terminal
 
     output = printing.Output(options)
     listed = specstop.matrices(path, **printing.given(options))

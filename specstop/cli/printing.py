@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from specstop.errors import OptionError, OutputError
-from specstop.render.text import labelled
+from specstop.views.text import labelled
 
 if TYPE_CHECKING:
-    from specstop.analysis.results import FitResult
+    from specstop.commands.results import FitResult
 
 LISTED_SKIPS = 10
 
@@ -30,7 +30,7 @@ class Output:
         if self.json and self.csv:
             raise OptionError("--json and --csv exclude each other.", "choose one.")
         if self.plot is not None:
-            from specstop.render.output import FIGURES, check_output
+            from specstop.views.output import FIGURES, check_output
 
             check_output(self.plot, FIGURES)
 
@@ -40,7 +40,7 @@ class Output:
         document: Callable[[], dict[str, Any]],
         rows: Callable[[], Iterable[dict[str, object]]],
     ) -> None:
-        from specstop.render import documents, spreadsheet
+        from specstop.views import documents, spreadsheet
 
         if self.json:
             emit(documents.dumps(document()) + "\n")
@@ -51,8 +51,8 @@ class Output:
 
     def draw(self, result: object) -> None:
         if self.plot:
-            from specstop.render.figures.style import save
-            from specstop.render.notebook import drawing
+            from specstop.views.figures.style import save
+            from specstop.views.notebook import drawing
 
             save(drawing(result), self.plot)
 

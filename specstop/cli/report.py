@@ -5,7 +5,7 @@ import click
 import specstop
 from specstop import keywords
 from specstop.cli import flags, printing
-from specstop.render.text import wrap
+from specstop.views.text import wrap
 
 
 @flags.command(
@@ -28,7 +28,7 @@ from specstop.render.text import wrap
 @flags.shared(keywords.ScanOptions)
 def report(runs: tuple[str, ...], page: str, **options: Any) -> None:
     """Write the verdict, figures and tables of each RUN as one self-contained page."""
-    from specstop.render import documents, spreadsheet
+    from specstop.views import documents, spreadsheet
 
     output = printing.Output(options)
     with printing.progress_bar("Reading checkpoints") as progress:

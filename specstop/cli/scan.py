@@ -24,7 +24,7 @@ def scan(run: str, every_row: bool, check: bool, **options: Any) -> None:
 
     RUN is a folder of checkpoints, an fsspec URL or a spectrum log.
     """
-    from specstop.render import documents, spreadsheet, terminal
+    from specstop.views import documents, spreadsheet, terminal
 
     output = printing.Output(options)
     with printing.progress_bar("Reading checkpoints") as progress:

@@ -22,7 +22,7 @@ from specstop.cli import flags, printing
 @flags.shared(keywords.SurveyOptions)
 def survey(run: str, matrix: tuple[str, ...], every: int, **options: Any) -> None:
     """Fit every Q, K and V of RUN, and rank them by how heavy and steady their tails are."""
-    from specstop.render import documents, spreadsheet, terminal, wording
+    from specstop.views import documents, spreadsheet, terminal, wording
 
     output = printing.Output(options)
     with printing.progress_bar("Reading checkpoints") as progress:

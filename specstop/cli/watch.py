@@ -11,7 +11,7 @@ from specstop.cli import flags, printing
 from specstop.errors import RunFinishedError, WatchTimeoutError
 
 if TYPE_CHECKING:
-    from specstop.analysis.results import ScanResult
+    from specstop.commands.results import ScanResult
 
 NO_STOP = 1
 
@@ -46,7 +46,7 @@ def watch(run: str, **options: Any) -> None:
 def _view(
     output: printing.Output,
 ) -> Iterator[tuple[Callable[["ScanResult"], None], Callable[[str], None]]]:
-    from specstop.render import documents, spreadsheet, terminal, text, wording
+    from specstop.views import documents, spreadsheet, terminal, text, wording
 
     if sys.stdout.isatty() and not (output.json or output.csv):
         from rich.live import Live

@@ -7,8 +7,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from specstop.analysis.average import AverageResult
 from specstop.analysis.options import Options
+from specstop.commands.average import AverageResult
 from specstop.errors import SpecstopError
 from specstop.keywords import MonitorOptions, public
 from specstop.live.disk_mean import DiskMean
@@ -16,11 +16,11 @@ from specstop.live.kept_copies import KeptCopies
 from specstop.live.live_matrix import LiveMatrix
 from specstop.live.live_run import LiveRun
 from specstop.live.notices import logger, warn
+from specstop.read.checkpoints.kept import MEANS
+from specstop.read.storage import URL
 from specstop.rules.keep import best_by_metric, nearest, to_verdict
 from specstop.rules.rule import Decision, Plan
 from specstop.rules.verdict import Verdict
-from specstop.runs.kept import MEANS
-from specstop.runs.storage import URL
 from specstop.settings import check_count
 
 News = dict[str, Any]  # plain values, which any framework can send to its other processes

@@ -9,8 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from specstop.history.history import Save
-from specstop.runs.kept import (
+from specstop.read.checkpoints.kept import (
     KEPT,
     MANIFEST,
     MEANS,
@@ -20,7 +19,8 @@ from specstop.runs.kept import (
     read_manifest,
     write_manifest,
 )
-from specstop.runs.saved import is_labelled
+from specstop.read.checkpoints.saved import is_labelled
+from specstop.run.ledger import Save
 
 
 class KeptCopies:

@@ -12,8 +12,8 @@ from typing import Any
 
 from specstop.live.callback import BaseCallback
 from specstop.live.notices import warn
-from specstop.records.meanings import find, find_metric
-from specstop.records.table import Table, plain_name
+from specstop.read.logs.meanings import find, find_metric
+from specstop.read.logs.table import Table, plain_name
 from specstop.rules.loss_curve import BINS_AN_EPOCH
 from specstop.rules.rule import Plan
 

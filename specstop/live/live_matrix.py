@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from specstop.analysis.options import Options
-from specstop.analysis.results import NO_MATRIX
-from specstop.analysis.run_summary import assumptions
+from specstop.commands.results import NO_MATRIX
+from specstop.commands.run_summary import assumptions
 from specstop.errors import MatrixError
-from specstop.history.snapshot import Snapshot, sample_of
+from specstop.naming.targets import Target, choose
+from specstop.read.checkpoints.numbering import Counters
+from specstop.read.weights.live import live_model
+from specstop.read.weights.loading import about
 from specstop.rules import rule_class
-from specstop.runs.positions import Counters
+from specstop.run.reading import Snapshot, sample_of
 from specstop.spectral.spectrum import NOT_FINITE, Floats, eigenvalues, eigenvalues_on
-from specstop.weights.live import live_model
-from specstop.weights.loading import about
-from specstop.weights.selection import Target, choose
 
 STAND_IN = Target("none")  # for a model whose matrix cannot be read, and need not be
 

@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 
 from specstop.analysis.options import Options
-from specstop.analysis.results import Checkpoint
-from specstop.analysis.scan import scan_replay, scan_rows
+from specstop.commands.results import Checkpoint
+from specstop.commands.scan import scan_replay, scan_rows
 from specstop.errors import LogError, MatrixError, OptionError
-from specstop.history import restarts
-from specstop.history.history import History
-from specstop.history.lines import MALFORMED, decode, decode_record, encode, encode_record
-from specstop.history.record import PASSES, STEP, TrainingRecord
-from specstop.history.snapshot import Snapshot
-from specstop.history.spectrum_log import SpectrumLog
-from specstop.history.validation import SAME, Metric
 from specstop.live.live_matrix import LiveMatrix
 from specstop.live.notices import warn
-from specstop.records.meanings import higher_is_better
+from specstop.read.checkpoints.numbering import Counters
+from specstop.read.log_lines import MALFORMED, decode, decode_record, encode, encode_record
+from specstop.read.logs.meanings import higher_is_better
+from specstop.read.spectrum_log import SpectrumLog
 from specstop.rules.verdict import Verdict
-from specstop.runs.positions import Counters
+from specstop.run import restarts
+from specstop.run.ledger import History
+from specstop.run.metric import SAME, Metric
+from specstop.run.reading import Snapshot
+from specstop.run.record import PASSES, STEP, TrainingRecord
 from specstop.spectral.spectrum import NOT_FINITE, Floats
 
 

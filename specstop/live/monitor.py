@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from typing import Any, SupportsFloat, Unpack
 
 from specstop.analysis.options import Options
-from specstop.analysis.results import Checkpoint
+from specstop.commands.results import Checkpoint
 from specstop.errors import OptionError
 from specstop.keywords import MonitorOptions, public
 from specstop.live.live_matrix import LiveMatrix
 from specstop.live.live_run import LiveRun
 from specstop.live.memory_mean import MemoryMean
+from specstop.naming.targets import MatrixInfo
 from specstop.rules.verdict import Verdict
 from specstop.settings import check_count
-from specstop.weights.selection import MatrixInfo
 
 
 class Monitor:

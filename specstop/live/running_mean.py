@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from specstop.averaging.span import NARROW, Span, choose_span, members_of
 from specstop.rules.loss_curve import EPSILON
 from specstop.rules.replay import Replay
-from specstop.rules.span import NARROW, Span, choose_span, members_of
 
 PARTS = 4
 GROWTH = 1.6  # the start of a part, over that of the one before

@@ -14,10 +14,10 @@ from transformers.utils import is_torch_xla_available
 
 from specstop.analysis.logged_metric import metric_in
 from specstop.live.callback import BaseCallback, News, unit_of
-from specstop.records import trainer_state
-from specstop.records.alignment import Alignment
-from specstop.records.meanings import find_metric
-from specstop.records.metrics_log import MetricsLog
+from specstop.read.logs import trainer_state
+from specstop.read.logs.alignment import Alignment
+from specstop.read.logs.meanings import find_metric
+from specstop.read.logs.metrics_log import MetricsLog
 from specstop.rules.phases import MIN_CHECKPOINTS
 from specstop.rules.rule import Plan
 

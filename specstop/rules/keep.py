@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from specstop.history.history import History, Save
-from specstop.history.validation import Metric
 from specstop.rules.loss_curve import EPSILON
 from specstop.rules.rule import Decision
 from specstop.rules.timeline import Timeline
 from specstop.rules.verdict import Verdict
+from specstop.run.ledger import History, Save
+from specstop.run.metric import Metric
 
 
 def to_verdict(decision: Decision, rule: str, timeline: Timeline, history: History) -> Verdict:

@@ -7,7 +7,7 @@ from statistics import median
 
 import numpy as np
 
-from specstop.history.record import LOSS, PASSES, RATE, STEP
+from specstop.run.record import LOSS, PASSES, RATE, STEP
 from specstop.spectral.spectrum import Floats
 
 BINS_AN_EPOCH, BIN_GROWTH = 16, 1.03  # a bin also ends when the step count has grown by 3%

@@ -2,11 +2,11 @@
 
 from bisect import bisect_left
 
-from specstop.history.snapshot import FittedCheckpoint
 from specstop.rules.rule import Decision, Plan, Rule
 from specstop.rules.timeline import Timeline
 from specstop.rules.verdict import Status
 from specstop.rules.window import PLATEAU_NOTE, Window, largest_indicator
+from specstop.run.reading import FittedCheckpoint
 from specstop.settings import PAPER_X_MIN
 
 EARLY = (

@@ -10,7 +10,7 @@ from statistics import median
 
 import numpy as np
 
-from specstop.history.snapshot import FittedCheckpoint
+from specstop.run.reading import FittedCheckpoint
 from specstop.settings import PAPER_X_MIN, Settings
 from specstop.spectral.profile import Profile
 from specstop.spectral.spectrum import Floats

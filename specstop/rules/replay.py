@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from specstop.history.history import History, Save
 from specstop.rules import rule_class
 from specstop.rules.keep import to_verdict
 from specstop.rules.loss_curve import EPSILON
 from specstop.rules.rule import Decision, Rule
 from specstop.rules.timeline import Timeline
 from specstop.rules.verdict import Verdict
+from specstop.run.ledger import History, Save
 
 R = TypeVar("R", bound=Rule)
 

@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from specstop.history.snapshot import FittedCheckpoint
 from specstop.rules.timeline import Timeline
 from specstop.rules.verdict import Measurement, Status
+from specstop.run.reading import FittedCheckpoint
 
 NOT_FINITE_IN_A_ROW = 2  # checkpoints; one alone may be a faulty save
 LATEST = math.inf  # as the time to keep: whichever checkpoint is the newest

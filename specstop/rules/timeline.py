@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from specstop.history.history import History, Save
-from specstop.history.snapshot import FittedCheckpoint
-from specstop.history.validation import Metric
+from specstop.read.checkpoints.numbering import Position
 from specstop.rules.loss_curve import EPSILON, LossCurve
-from specstop.runs.positions import Position
+from specstop.run.ledger import History, Save
+from specstop.run.metric import Metric
+from specstop.run.reading import FittedCheckpoint
 
 
 class Timeline:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from specstop.history.validation import Metric
 from specstop.rules.rule import LATEST, Decision, Plan, Rule
 from specstop.rules.timeline import Timeline
 from specstop.rules.verdict import Measurement, Status
+from specstop.run.metric import Metric
 
 IMPROVING = 0.005  # the share that the latest evaluations must gain on the earlier ones
 WORSENING = 0.02  # the share by which the latest must be off the best, for a caution

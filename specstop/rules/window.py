@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterable
 
-from specstop.history.snapshot import FittedCheckpoint
 from specstop.rules.phases import MIN_CHECKPOINTS, SETTLED, STREAK, X_MIN_RISE, Phases
 from specstop.rules.rule import Decision, Plan, Rule
 from specstop.rules.timeline import Timeline
 from specstop.rules.verdict import Measurement, Status
+from specstop.run.reading import FittedCheckpoint
 
 PLATEAU_NOTE = "specstop detects a plateau, not overfitting."
 OBSTACLES = {

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import specstop
 from specstop.averaging import mean
-from specstop.weights.formats.tensor import as_bits
+from specstop.read.formats.tensor import as_bits
 from tests.support import trainers
 
 WHOLE = {"start": 0, "end": 10**6}

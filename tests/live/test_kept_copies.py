@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from specstop.live.callback import BaseCallback
-from specstop.runs.kept import KEPT
+from specstop.read.checkpoints.kept import KEPT
 
 STEPS = 8  # in an epoch. The loss drops at each, so the job stops after 3 and keeps 2.
 

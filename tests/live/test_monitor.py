@@ -10,7 +10,7 @@ import torch
 
 import specstop
 from specstop.errors import LogError, MatrixError
-from specstop.history import history
+from specstop.run import ledger as history
 from tests.support.models import SPECTRA, Planted
 from tests.support.planted import squared_singular_values
 

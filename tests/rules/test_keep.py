@@ -5,12 +5,12 @@ from math import nan
 import numpy as np
 import pytest
 
-from specstop.history.history import History, Save
-from specstop.history.validation import Metric
 from specstop.rules.keep import best_by_metric, to_verdict
 from specstop.rules.rule import Decision
 from specstop.rules.timeline import Timeline
 from specstop.rules.verdict import Status
+from specstop.run.ledger import History, Save
+from specstop.run.metric import Metric
 from specstop.settings import Settings
 
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import specstop
-from specstop.history.validation import Metric
 from specstop.rules import look_alikes
 from specstop.rules.loss import Loss
 from specstop.rules.replay import Replay
 from specstop.rules.sawtooth import Sawtooth
 from specstop.rules.validation import improvement
+from specstop.run.metric import Metric
 from tests.support.planted import history, losses, paper_run, replay, settling, spectrum, write_run
 
 

@@ -1,0 +1,1 @@
+"""How each rule and baseline would have done on a past run."""

@@ -1,0 +1,37 @@
+"""compare: several runs side by side."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Unpack
+
+from specstop.analysis.options import Options
+from specstop.commands.backtest import several
+from specstop.commands.results import ScanResult
+from specstop.commands.scan import scan
+from specstop.display import Displayed
+from specstop.keywords import PathLike, ScanOptions, public
+from specstop.read.request import Request
+
+
+@dataclass(frozen=True)
+class CompareResult(Displayed):
+    runs: tuple[ScanResult, ...]
+    warnings: tuple[str, ...]  # about comparing them; each run has its own too
+
+
+@public
+def compare(
+    runs: PathLike | Iterable[PathLike], matrix: str | None = None, **options: Unpack[ScanOptions]
+) -> CompareResult:
+    """A scan of each run or log."""
+    Request.of_one(matrix, "compare")
+    found = [scan(path, matrix, **options) for path in several(runs, Options.of(options))]
+    scans = tuple(result for result in found if isinstance(result, ScanResult))
+    warnings = []
+    if len(names := {result.matrix.name for result in scans if len(result)}) > 1:
+        warnings.append(f"The runs are read at different matrices: {', '.join(sorted(names))}.")
+    if len({result.unit for result in scans}) > 1:
+        warnings.append(
+            "Some runs count epochs and some steps, so the figure shows shares of each run."
+        )
+    return CompareResult(scans, tuple(warnings))

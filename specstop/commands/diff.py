@@ -1,0 +1,190 @@
+"""diff: what a training changed in each matrix."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import median
+from typing import Unpack
+
+import numpy as np
+
+from specstop.analysis.options import Options
+from specstop.display import Displayed
+from specstop.errors import CheckpointError, MatrixError
+from specstop.keywords import DiffOptions, PathLike, public
+from specstop.naming.keys import key_in_base, layer_of, plain_key
+from specstop.naming.targets import Target
+from specstop.read.weights.loading import about
+from specstop.read.weights.pair import Opened, Pair, open_pair
+from specstop.settings import Settings
+from specstop.spectral.spectrum import NOT_FINITE, Floats, Shape, eigenvalues
+from specstop.spectral.tail import fit_tail
+
+
+@dataclass(frozen=True)
+class MatrixChange:
+    """`change` is ‖ΔW‖/‖W‖ in the Frobenius norm. An unchanged matrix is not solved for α."""
+
+    key: str
+    layer: int | None
+    kind: str  # its key without the layer
+    shape: Shape
+    change: float | None  # None where the base is zero
+    update_stable_rank: float | None = None
+    alpha_before: float | None = None
+    alpha_after: float | None = None
+    update_norm: float = 0.0
+
+
+@dataclass(frozen=True)
+class GroupChange:
+    """The changed matrices of one layer or kind: their change taken together, and two medians."""
+
+    name: str
+    matrices: int
+    change: float | None
+    update_stable_rank: float | None
+    alpha_shift: float | None
+
+
+@dataclass(frozen=True, repr=False)
+class DiffResult(Displayed):
+    base: str
+    tuned: str
+    matrices: tuple[MatrixChange, ...]
+    total: GroupChange
+    by_layer: tuple[GroupChange, ...]
+    by_kind: tuple[GroupChange, ...]
+    warnings: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return f"<DiffResult of {self.tuned!r}: {len(self.changed)} matrices changed>"
+
+    @property
+    def changed(self) -> list[MatrixChange]:
+        return [matrix for matrix in self.matrices if matrix.update_norm]
+
+
+@public
+def diff(
+    base: PathLike, tuned: PathLike | None = None, **options: Unpack[DiffOptions]
+) -> DiffResult:
+    """Compare each matrix of `tuned` with `base`. An adapter alone is compared with its own base.
+
+    Each is a file, a folder or a Hub id in the local cache. A run stands for its last checkpoint.
+    """
+    checked = Options.of(options)
+    first, second = (None, base) if tuned is None else (base, tuned)
+    with open_pair(first, second, checked.read) as pair:
+        return compare_pair(pair, checked)
+
+
+def compare_pair(pair: Pair, options: Options) -> DiffResult:
+    targets = sorted(pair.shared, key=lambda target: -math.prod(target.shape))
+    work, found, errors = partial(_change, pair, options.settings), [], []
+    task_bytes = 5 * 8 * math.prod(targets[0].shape)
+    with closing(options.work.executor().map(work, targets, task_bytes)) as results:
+        for done, result in enumerate(results, 1):
+            if isinstance(result, MatrixChange):
+                found.append(result)
+            else:
+                errors.append(result)
+            if options.work.progress:
+                options.work.progress(done, len(targets))
+    if not found:
+        raise errors[0]
+    found.sort(key=lambda matrix: [_natural(part) for part in matrix.key.split(".")])
+    several = len({_parts(matrix.key)[0] for matrix in found if matrix.layer is not None}) > 1
+    matrices = tuple(replace(matrix, kind=_kind(matrix.key, several)) for matrix in found)
+    changed = [matrix for matrix in matrices if matrix.update_norm]
+    return DiffResult(
+        pair.base.name,
+        pair.tuned.name,
+        matrices,
+        _group("all", changed),
+        _groups(changed, lambda matrix: _layer_name(matrix, several)),
+        _groups(changed, lambda matrix: matrix.kind),
+        (*pair.warnings, *sorted(f"Left out: {error.message}" for error in errors)),
+    )
+
+
+def _change(
+    pair: Pair, settings: Settings, target: Target
+) -> MatrixChange | CheckpointError | MatrixError:
+    same = MatrixChange(key_in_base(target.key), layer_of(target.key), "", target.shape, 0.0)
+    if not pair.may_differ(target):
+        return same
+
+    def read(side: Opened, key: str) -> Floats:
+        with about(side.name):
+            weight = side.model.read_whole(key)
+            if not np.isfinite(weight).all():
+                raise MatrixError(f"{NOT_FINITE} in {key!r}.", "use weights from before that.")
+            return weight
+
+    def alpha(weight: Floats) -> float | None:
+        fit = fit_tail(eigenvalues(weight), settings.fixed_x_min, settings.min_tail)
+        return fit.alpha if fit else None
+
+    try:
+        before, after = read(pair.base, pair.shared[target]), read(pair.tuned, target.key)
+    except (CheckpointError, MatrixError) as error:
+        return type(error)(error.message, error.hint)
+    if not (norm := float(np.linalg.norm(update := after - before))):
+        return same
+    return replace(
+        same,
+        change=norm / size if (size := float(np.linalg.norm(before))) else None,
+        update_stable_rank=float(norm**2 / eigenvalues(update)[-1]),
+        alpha_before=alpha(before),
+        alpha_after=alpha(after),
+        update_norm=norm,
+    )
+
+
+def _natural(part: str) -> tuple[str, int]:
+    return ("", int(part)) if part.isdecimal() else (part, 0)
+
+
+def _parts(key: str) -> tuple[str, str]:
+    """A key before its layer's number and after it."""
+    name, layer = plain_key(key).removesuffix(".weight"), layer_of(key)
+    found = re.fullmatch(rf"(.*?)\.?(?<!\d)0*{layer}(?:[./]|$)(.*)", name)
+    return (found[1], found[2]) if found else ("", name)
+
+
+def _kind(key: str, with_stack: bool) -> str:
+    stack, rest = _parts(key)
+    return f"{stack}.*.{rest}".rstrip(".") if stack and (with_stack or not rest) else rest
+
+
+def _layer_name(matrix: MatrixChange, with_stack: bool) -> str:
+    if matrix.layer is None:
+        return "outside the layers"
+    return f"{_parts(matrix.key)[0]}.{matrix.layer}" if with_stack else str(matrix.layer)
+
+
+def _groups(
+    changed: Sequence[MatrixChange], name: Callable[[MatrixChange], str]
+) -> tuple[GroupChange, ...]:
+    members = defaultdict(list)
+    for matrix in changed:
+        members[name(matrix)].append(matrix)
+    return tuple(_group(name, own) for name, own in members.items())
+
+
+def _group(name: str, own: Sequence[MatrixChange]) -> GroupChange:
+    size = math.hypot(*(m.update_norm / m.change for m in own if m.change))
+    ranks = [m.update_stable_rank for m in own if m.update_stable_rank]
+    shifts = [m.alpha_after - m.alpha_before for m in own if m.alpha_after and m.alpha_before]
+    return GroupChange(
+        name,
+        len(own),
+        math.hypot(*(m.update_norm for m in own)) / size if size else None,
+        median(ranks) if ranks else None,
+        median(shifts) if shifts else None,
+    )

@@ -1,0 +1,66 @@
+"""matrices: what --matrix can ask for."""
+
+from dataclasses import dataclass
+from typing import Unpack
+
+from specstop.analysis.options import Options
+from specstop.commands.run_summary import open_source
+from specstop.display import Results
+from specstop.errors import CheckpointError, MatrixError, SpecstopError
+from specstop.keywords import FileOptions, PathLike, public
+from specstop.naming.targets import MatrixInfo, Target
+from specstop.read.checkpoints.discovery import find_run
+from specstop.read.request import Request
+from specstop.read.spectrum_log import is_log
+from specstop.read.storage import locate
+from specstop.read.weights.loading import open_model, with_path
+from specstop.read.weights.model import Model
+
+
+@dataclass(frozen=True)
+class Listed(MatrixInfo):
+    """`problem` says why the matrix cannot be analysed as things stand."""
+
+    problem: str | None = None
+
+
+@public
+def matrices(
+    path: PathLike = ".", *, all: bool = False, **options: Unpack[FileOptions]
+) -> Results[Listed]:
+    """The attention matrices of a run, checkpoint or log; with `all`, every 2-D tensor."""
+    read = Options.of(options).read
+    location = locate(path)
+    if is_log(location):
+        histories = open_source(
+            path, Request(patterns=("*", "*:all")), options
+        ).spectra.histories.values()
+        firsts = (
+            history.checkpoints[0].snapshot.matrix for history in histories if history.checkpoints
+        )
+        return Results(Listed(**vars(info)) for info in firsts if info)
+    run = find_run(location, read)
+    errors: list[SpecstopError] = []
+    for candidate in run.candidates:
+        try:
+            with open_model(candidate, read) as model:
+                named = [target for target in model.targets if target.name]
+                others = [t for t in model.targets if not t.name and len(t.shape) == 2]
+                others = [target for target in others if target.part in ("", "all")]
+                if not named and not others:
+                    raise CheckpointError("holds no 2-D weights.", "give the model's weights.")
+                return Results(
+                    _listed(model, t) for t in (named + others if all or not named else named)
+                )
+        except (CheckpointError, MatrixError) as error:
+            errors.append(with_path(run.root / candidate.path, error))
+    raise errors[0]
+
+
+def _listed(model: Model, target: Target) -> Listed:
+    try:
+        return Listed(**vars(model.describe(target)))
+    except (CheckpointError, MatrixError) as error:
+        dtype = model.tensors[target.key].dtype
+        problem = f"The checkpoint {error.message} To read it, {error.hint}"
+        return Listed(target.label, target.key, target.shape, dtype=dtype, problem=problem)

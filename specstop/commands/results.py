@@ -1,0 +1,203 @@
+"""What the public functions return."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from specstop.display import Displayed
+from specstop.naming.targets import MatrixInfo
+from specstop.rules.memorising import MemorisingTest
+from specstop.rules.phases import SETTLED
+from specstop.rules.verdict import Measurement, Verdict
+from specstop.settings import Settings
+from specstop.spectral.indicator import Indicator
+from specstop.spectral.interval import label
+from specstop.spectral.spectrum import Floats
+from specstop.spectral.tail import TailFit
+
+MEASURES = ("stable_rank", "log_norm", "log_spectral_norm", "alpha_weighted", "above_shuffled")
+FIT_ONLY = ("lognormal", "truncated", "bootstrap", "alpha_interval")  # `scan` leaves these out
+NO_MATRIX = MatrixInfo("", "", ())  # of a run that has a training record and no weights
+
+
+@dataclass(frozen=True, repr=False)
+class Checkpoint:
+    """One row of a scan or fit. `no_fit` gives the reason where `fit` is None."""
+
+    path: str | None
+    position: int | None
+    epoch: float | None
+    step: int | None
+    eigenvalues: Floats = field(repr=False, compare=False)
+    fit: TailFit | None
+    no_fit: str | None = None
+    phase: str | None = None
+    indicator: Indicator | None = None
+    movement: float | None = None
+    memorising: MemorisingTest | None = None  # the latest test of the training loss
+    above_shuffled: int | None = None  # eigenvalues above all of the same entries, shuffled
+
+    def __repr__(self) -> str:
+        fit = f"α {self.fit.alpha:.3g} above x_min {self.fit.x_min:.3g}" if self.fit else "no fit"
+        return f"<Checkpoint {self.path or self.position}: {fit}>"
+
+    @property
+    def figures(self) -> list[Measurement]:
+        """The numbers that the rules test here, with their limits."""
+        found = [] if self.movement is None else [Measurement("movement", self.movement, SETTLED)]
+        return found + ([self.memorising.figure] if self.memorising else [])
+
+    @property
+    def label(self) -> str | None:
+        """By WeightWatcher's convention, where the interval of α allows one."""
+        return label(self.fit) if self.fit and self.fit.alpha_interval else None
+
+    @property
+    def n_eigenvalues(self) -> int:
+        return len(self.eigenvalues)
+
+    @property
+    def lambda_max(self) -> float:
+        return float(self.eigenvalues[-1])
+
+    @property
+    def stable_rank(self) -> float | None:
+        return float(self.eigenvalues.sum()) / self.lambda_max if self.lambda_max else None
+
+    @property
+    def log_norm(self) -> float | None:
+        """log₁₀ of the squared Frobenius norm."""
+        return math.log10(self.eigenvalues.sum()) if self.lambda_max else None
+
+    @property
+    def log_spectral_norm(self) -> float | None:
+        return math.log10(self.lambda_max) if self.lambda_max else None
+
+    @property
+    def alpha_weighted(self) -> float | None:
+        return self.fit.alpha * math.log10(self.lambda_max) if self.fit else None
+
+
+class Rows(Sequence[Checkpoint]):
+    """Rows that are worked out on demand, so that a report after every checkpoint stays cheap."""
+
+    def __init__(self, count: int, row: Callable[[int], Checkpoint]) -> None:
+        self._indices, self._row = range(count), row
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = self._indices[index]
+        return tuple(map(self._row, chosen)) if isinstance(index, slice) else self._row(chosen)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and tuple(self) == tuple(other)
+
+
+@dataclass(frozen=True)
+class Phase:
+    phase: str
+    first: int | None
+    last: int | None
+
+
+@dataclass(frozen=True)
+class Peak:
+    """Where the paper's indicator is largest over the whole run."""
+
+    position: int | None
+    x_min: float
+    value: float
+
+
+@dataclass(frozen=True)
+class Skipped:
+    path: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Validation:
+    """A metric at the recommended checkpoint beside the run's best."""
+
+    source: str
+    metric: str
+    value: float | None
+    best: float
+    best_position: float | None
+    regret: float | None
+    interpolated: bool
+    curves: dict[str, tuple[Floats, Floats]] = field(repr=False, compare=False)
+    goal: str = "min"
+    better: int | None = None  # a position that the metric clearly prefers to the verdict's
+
+
+@dataclass(frozen=True)
+class Training:
+    """The training record that the rules saw. `columns` gives the log's name for each meaning."""
+
+    source: str
+    columns: dict[str, str]
+    entries: int
+    passes: float | None
+    planned_steps: int | None
+    looks: Sequence[MemorisingTest] = field(repr=False)  # each test for memorising
+    curve: tuple[Sequence[float], Sequence[float]] = field(repr=False, compare=False)
+    offset: float = field(default=0, repr=False)  # of those times over the run's positions
+
+
+@dataclass(frozen=True, repr=False)
+class FitResult(Displayed):
+    """Also a sequence of its checkpoints. Their paths are relative to `run`."""
+
+    run: str
+    matrix: MatrixInfo
+    unit: str
+    settings: Settings
+    checkpoints: Sequence[Checkpoint]
+    skipped: tuple[Skipped, ...]
+    warnings: tuple[str, ...]
+    frozen: bool = field(default=False, kw_only=True)  # the training did not change this matrix
+
+    def __repr__(self) -> str:
+        return f"<FitResult of {self.run!r}: {self.matrix.name} at {len(self)} checkpoints>"
+
+    def whole(self) -> Self:
+        """A copy with every row worked out, which no longer depends on a live run."""
+        return replace(self, checkpoints=tuple(self.checkpoints))
+
+    def __len__(self) -> int:
+        return len(self.checkpoints)
+
+    def __bool__(self) -> bool:
+        return True  # a result without checkpoints is a result all the same
+
+    def __iter__(self) -> Iterator[Checkpoint]:
+        return iter(self.checkpoints)
+
+    def __getitem__(self, index: int) -> Checkpoint:
+        return self.checkpoints[index]
+
+    def at(self, position: int | None) -> Checkpoint | None:
+        return next((row for row in self.checkpoints if row.position == position), None)
+
+
+@dataclass(frozen=True, repr=False)
+class ScanResult(FitResult):
+    """`settings.x_min` is the number that the indicator used; `window`, where the rule searched."""
+
+    phases: tuple[Phase, ...]
+    peak: Peak | None
+    window: tuple[int | None, int | None] | None
+    verdict: Verdict
+    cautions: tuple[str, ...] = ()
+    validation: Validation | None = None
+    evidence: dict[str, Verdict] = field(default_factory=dict, repr=False)  # by rule
+    training: Training | None = field(default=None, repr=False)
+    finished: bool = False
+    worth_averaging: bool = False  # a mean of its checkpoints should beat the one to keep
+
+    def __repr__(self) -> str:
+        return f"<ScanResult of {self.run!r}: {self.verdict.summary()}>"

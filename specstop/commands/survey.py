@@ -1,0 +1,133 @@
+"""survey: every attention matrix of a run, ranked."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Unpack
+
+from specstop.commands.results import ScanResult
+from specstop.commands.run_summary import open_source, readable, summarise_run
+from specstop.commands.scan import scan_replay, scan_result
+from specstop.display import Displayed
+from specstop.keywords import PathLike, SurveyOptions, public
+from specstop.naming.targets import EVERY_QKV
+from specstop.read.request import Request
+from specstop.rules.ranking import score
+from specstop.rules.verdict import Status
+from specstop.settings import Settings, check_count
+
+
+@dataclass(frozen=True)
+class Ranked:
+    """The shares and means are over the later half of the run."""
+
+    rank: int
+    name: str
+    heavy_share: float
+    unsteadiness: float | None
+    scan: ScanResult = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Unfitted:
+    name: str
+    key: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """How many matrices give each verdict, and the range of the stops."""
+
+    stop: int
+    continue_: int
+    inconclusive: int
+    earliest: int | None
+    median: int | None
+    latest: int | None
+
+
+@dataclass(frozen=True, repr=False)
+class SurveyResult(Displayed):
+    run: str
+    unit: str
+    settings: Settings
+    matrices: tuple[Ranked, ...] = field(repr=False)  # the best first
+    unfitted: tuple[Unfitted, ...]
+    default: Ranked | None
+    agreement: Agreement
+    warnings: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        winner = self.winner.name if self.winner else "none"
+        return f"<SurveyResult of {self.run!r}: {len(self.matrices)} matrices, {winner} wins>"
+
+    @property
+    def winner(self) -> Ranked | None:
+        """The best matrix whose spectrum gives a verdict at all."""
+        decided = (r for r in self.matrices if r.scan.verdict.status is not Status.INCONCLUSIVE)
+        return next(decided, None)
+
+
+@public
+def survey(
+    run: PathLike = ".",
+    matrix: str | Sequence[str] | None = None,
+    *,
+    every: int = 1,
+    **options: Unpack[SurveyOptions],
+) -> SurveyResult:
+    """Fit and rank every Q, K and V, or those that `matrix` picks, thinned by `every`."""
+    check_count("--every", every)
+    patterns = Request.of([matrix] if isinstance(matrix, str) else matrix or EVERY_QKV).patterns
+    source = open_source(run, Request(patterns=patterns, every=every), options)
+    histories, failed = readable(source)
+    scans = [
+        scan_result(summarise_run(source, h), scan_replay(h).catch_up()).whole() for h in histories
+    ]
+    unfitted = [
+        Unfitted(target.label, target.key, error.message) for target, error in failed.items()
+    ]
+    unfitted += [
+        Unfitted(scan.matrix.name, scan.matrix.key, f"no fit: {scan[-1].no_fit}.")
+        for scan in scans
+        if not any(row.fit for row in scan)
+    ]
+    scored = [(score([row.fit for row in s]), s) for s in scans if any(row.fit for row in s)]
+    scored.sort(key=lambda pair: pair[0].order)
+    ranked = tuple(
+        Ranked(rank, scan.matrix.name, own.heavy_share, own.unsteadiness, scan)
+        for rank, (own, scan) in enumerate(scored, 1)
+    )
+    default = next(
+        (r for r in ranked if source.spectra.default and r.name == source.spectra.default.label),
+        None,
+    )
+
+    verdicts = [entry.scan.verdict for entry in ranked]
+    counts = Counter(verdict.status for verdict in verdicts)
+    stops = sorted(v.position for v in verdicts if v.should_stop and v.position is not None)
+    span = (stops[0], stops[len(stops) // 2], stops[-1]) if stops else (None, None, None)
+    agreement = Agreement(*(counts[status] for status in Status), *span)
+    return SurveyResult(
+        scans[0].run,
+        scans[0].unit,
+        source.options.settings,
+        ranked,
+        tuple(unfitted),
+        default,
+        agreement,
+        _warnings(scans),
+    )
+
+
+def _warnings(scans: list[ScanResult]) -> tuple[str, ...]:
+    """Each once, with the matrices that it concerns unless that is all of them."""
+    concerned: dict[str, list[str]] = {}
+    for scan in scans:
+        for warning in scan.warnings:
+            concerned.setdefault(warning, []).append(scan.matrix.name)
+    return tuple(
+        warning if len(names) == len(scans) else f"{', '.join(names)}: {warning}"
+        for warning, names in concerned.items()
+    )

@@ -1,0 +1,1 @@
+"""From files or a live model to a Run."""

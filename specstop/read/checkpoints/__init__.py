@@ -1,0 +1,1 @@
+"""Finding a run's checkpoints, from names alone."""

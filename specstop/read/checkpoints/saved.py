@@ -1,0 +1,221 @@
+"""What names say about files: which hold weights, and which belong to one series."""
+
+import glob
+import os
+import re
+import shlex
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from fnmatch import translate
+
+from specstop.errors import RunError
+from specstop.read.checkpoints.numbering import (
+    SUFFIX,
+    Counters,
+    bare_numbers,
+    from_name,
+    is_unclear,
+    spelled_out,
+    stem,
+)
+from specstop.read.storage import FileInfo, Location
+
+DISTRIBUTED_INDEX = ".metadata"
+MEAN_RECORD = "specstop_average.json"  # marks a folder that `specstop average` wrote
+SHARD_INDEX = ".index.json"
+SHARD = re.compile(r"(?<=[-_])(\d{1,6})-of-(\d{1,6})(?=\.\w+$)")
+# In swa_attn the letters mean a sliding window.
+AVERAGED = re.compile(r"(?<![a-z])(?:ema|swa(?!_?att)|averaged|shadow)(?![a-z])", re.IGNORECASE)
+NOT_WEIGHTS = re.compile(
+    r"(?<![a-z])(optim(i[sz]er)?s?|sched(uler)?|rng|random_states?|extra_state|dataloader)(?![a-z])"
+    r"|^(opt(_state)?[-_.]?\d*\.\w+$|(grad_)?scaler|sampler|training_args|dl_state|tokenizer|vocab"
+    r"|custom_checkpoint)",
+    re.IGNORECASE,
+)
+MODEL_FILE = re.compile(r"(pytorch_|adapter_)?model(_fsdp|_optim_rng)?|.*model_states|\.metadata")
+RANK = re.compile(r"(?:mp_rank_|tp_rank_|^consolidated\.|(?<=\d-model_))(\d+)")
+NUMBER = "+([0-9])"
+UNDERSCORED = re.compile(r"(?<![\d.])[1-9]\d{0,2}((?:_\d{3})+)(?!\d|\.\d)")
+RANK_FILE = re.compile(r"shard-\d+-(?=model-\d+-of-\d+\.safetensors$)")
+PIPELINE_LAYER = re.compile(r"layer_(\d+)(?:-model_0+)?-model_states\.pt")
+BEST = re.compile("best", re.IGNORECASE)
+EXPORT = re.compile(
+    AVERAGED.pattern + r"|(?<![a-z])(?:avg|average|soup|export(?:ed)?)(?![a-z]|[-_]?(?:loss|acc))",
+    re.IGNORECASE,
+)
+# Series that give way to any other: averaged weights, and what an evaluation leaves behind.
+SIDE_SERIES = re.compile(
+    EXPORT.pattern + "|pred|logit|embed|sample|feature|output|metric|eval|data|stats|grad|cache",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class SavedCheckpoint:
+    """One checkpoint on disk."""
+
+    path: str  # relative to the path that the user gave
+    weights: Location | None  # the file to open; None for a folder that holds none
+    counters: Counters  # what its name says
+    version: str = ""  # changes when it is rewritten
+    modified: float = 0.0
+    side_files: tuple[Location, ...] = ()  # configs and trainer states, the nearest first
+    ranks: int = 1  # of tensor parallelism
+    rivals: tuple[str, ...] = ()  # files in its folder that could as well be the model
+    one_of_several: bool = False
+    spare: bool = False  # probably a copy of another, such as best_epoch_7.pt
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def numbered(self) -> bool:
+        return bool(self.counters) and not self.spare
+
+    def absolute(self) -> "SavedCheckpoint":
+        sides = tuple(file.absolute() for file in self.side_files)
+        return replace(self, weights=self.weights and self.weights.absolute(), side_files=sides)
+
+
+def weight_files(entries: list[FileInfo]) -> list[FileInfo]:
+    """One entry for each set of weights: an index or first shard stands for all its shards."""
+    readable = [
+        entry
+        for entry in entries
+        if not entry.is_dir
+        and (
+            entry.name == DISTRIBUTED_INDEX or (entry.name[0] != "." and SUFFIX.search(entry.name))
+        )
+    ]
+    plain = [entry for entry in readable if not NOT_WEIGHTS.search(entry.name)]
+    groups: dict[str, list[FileInfo]] = defaultdict(list)
+    for entry in plain or (entry for entry in readable if "model" in entry.name):
+        groups[stem(RANK_FILE.sub("", entry.name))].append(entry)
+    return [
+        min(group, key=lambda e: (bool(SHARD.search(e.name)), ".safetensors" not in e.name, e.name))
+        for group in groups.values()
+    ]
+
+
+def is_labelled(name: str) -> bool:
+    counters = from_name(name, is_dir=True)
+    return counters.epoch is not None or counters.step is not None
+
+
+def is_model_file(entry: FileInfo) -> bool:
+    """Whether a file stands for the folder that holds it, as model.safetensors does."""
+    name = stem(RANK_FILE.sub("", entry.name))
+    return bool(MODEL_FILE.fullmatch(name) or (RANK.search(name) and not is_labelled(name)))
+
+
+def model_files(entries: list[FileInfo]) -> list[FileInfo]:
+    """The likeliest weights in the folder of one checkpoint. Several are a matter for the user."""
+    files = weight_files(entries)
+    if known := [entry for entry in files if is_model_file(entry)]:
+        # DeepSpeed keeps experts apart from the model, and a pipeline's weights in its layers.
+        known = [entry for entry in known if "_expert_" not in entry.name] or known
+        return [min(known, key=lambda entry: (".safetensors" not in entry.name, entry.name))]
+    plain = [entry for entry in files if not SIDE_SERIES.search(entry.name)] or files
+    return [entry for entry in plain if re.search("model|weights", entry.name)] or plain
+
+
+def one_series(folder: Location, members: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
+    """The numbered checkpoints of a folder, and those such as last.ckpt that may add to them."""
+    series: dict[str, list[SavedCheckpoint]] = defaultdict(list)
+    for member in members:
+        if member.counters:  # the checkpoints of one run have the same name but for the figures
+            series[re.sub(r"[\d\W_]+|nan|inf", "", spelled_out(member.name).lower())].append(member)
+    groups, _ = _set_aside(list(series.values()), SIDE_SERIES)
+    groups, best = _set_aside(groups, BEST)
+    if len(long := [group for group in groups if len(group) > 1]) > 1:
+        patterns = [shlex.quote(_glob(group, members)) for group in long]
+        listing = "".join(
+            f"\n  --glob {pattern} ({len(group)} checkpoints)"
+            for pattern, group in zip(patterns, long, strict=True)
+        )
+        hint = "pass one of these."
+        if len({member.counters.key for member in members}) == len(members) == sum(map(len, long)):
+            everything = glob.escape(members[0].path.removesuffix(members[0].name)) + "*"
+            hint = f"pass one of these, or take all with --glob {shlex.quote(everything)}."
+        raise RunError(
+            f"{folder} holds {len(long)} series of checkpoints, which may be runs:{listing}", hint
+        )
+    unnumbered = [
+        member
+        for member in members
+        if not (member.counters or BEST.search(member.name) or EXPORT.search(member.name))
+    ]
+    spares = [replace(member, spare=True) for member in best]
+    return positioned([member for group in groups for member in group]) + spares + unnumbered
+
+
+def _set_aside(
+    groups: list[list[SavedCheckpoint]], mark: re.Pattern[str]
+) -> tuple[list[list[SavedCheckpoint]], list[SavedCheckpoint]]:
+    """The unmarked series and the members of the marked ones, if an unmarked series is left."""
+    kept = [group for group in groups if not mark.search(group[0].name)]
+    if all(len(group) == 1 for group in kept):
+        return groups, []
+    return kept, [member for group in groups if mark.search(group[0].name) for member in group]
+
+
+def matches(pattern: str, name: str) -> bool:
+    """As a shell does, with +([0-9]) for a number."""
+    return bool(re.match(translate(pattern.replace(NUMBER, "\0")).replace("\0", r"\d+"), name))
+
+
+def _glob(group: list[SavedCheckpoint], members: list[SavedCheckpoint]) -> str:
+    """The simplest pattern for these that meets no other member."""
+    folder = glob.escape(group[0].path.removesuffix(group[0].name))
+    names = [member.name for member in group]
+    parts = [re.split(r"(\d+)", name) for name in names]
+    if len({tuple(own[::2]) for own in parts}) > 1:  # they differ in more than their figures
+        start = len(os.path.commonprefix([re.sub(r"\d.*", "", name) for name in names]))  # noqa: RUF071
+        end = len(os.path.commonprefix([re.sub(r".*\d", "", name)[::-1] for name in names]))  # noqa: RUF071
+        parts = [
+            [name[:start], name[start : len(name) - end], name[len(name) - end :]] for name in names
+        ]
+    columns = list(zip(*parts, strict=True))
+    for wildcard in ("*", "[0-9]*", NUMBER):
+        pattern = "".join(glob.escape(c[0]) if len(set(c)) == 1 else wildcard for c in columns)
+        if {m.name for m in members if matches(pattern, m.name)} == set(names):
+            return folder + pattern
+    return folder + "".join(glob.escape(c[0]) if len(set(c)) == 1 else "[0-9]*" for c in columns)
+
+
+def positioned(members: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
+    """With what only the whole series shows of each number, or a refusal."""
+    groups = [found[1] for member in members if (found := UNDERSCORED.search(stem(member.name)))]
+    if "_000" in "".join(groups):  # step_1_000
+        names = (UNDERSCORED.sub(lambda found: found[0].replace("_", ""), m.name) for m in members)
+        members = [
+            replace(m, counters=from_name(name, True) or m.counters)
+            for m, name in zip(members, names, strict=True)
+        ]
+    for member in members:
+        split = len(set(groups)) > 1 and "_000" not in "".join(groups)
+        if is_unclear(member.name) or (
+            split and re.search(rf"(?i:step)\D?{UNDERSCORED.pattern}", member.name)
+        ):
+            raise RunError(
+                f"the number in {member.path} can be read in more than one way.",
+                "write it in plain digits, or say where it is with --position-regex.",
+            )
+    return _by_varying_number(members)
+
+
+def _by_varying_number(members: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
+    """In names such as net_12_d512.pt, the position is the one bare number that varies."""
+    numbers = [bare_numbers(member.name) for member in members]
+    last_is_taken = all(
+        n and m.counters.number == n[-1] for m, n in zip(members, numbers, strict=True)
+    )
+    if not last_is_taken or len({len(row) for row in numbers}) != 1:
+        return members
+    varying = [column for column in zip(*numbers, strict=True) if len(set(column)) > 1]
+    if len(varying) != 1:
+        return members
+    return [
+        replace(m, counters=Counters(number=n)) for m, n in zip(members, varying[0], strict=True)
+    ]

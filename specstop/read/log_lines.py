@@ -1,0 +1,137 @@
+"""The lines of a spectrum log, which are also a Monitor's state. docs/log.md gives the format."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from specstop.errors import CheckpointError, LogError
+from specstop.naming.targets import MatrixInfo, Target
+from specstop.read.checkpoints.numbering import Counters, arrange
+from specstop.run.reading import Snapshot
+from specstop.run.record import TrainingRecord
+
+FORMAT = "specstop-log"
+VERSION = 2
+RECORD_KEYS = ("step", "passes", "loss", "learning_rate")
+MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
+
+
+def encode(snapshot: Snapshot) -> dict[str, Any]:
+    target = snapshot.target
+    _, (at,), _ = arrange([snapshot.counters])
+    line: dict[str, Any] = {
+        "format": FORMAT,
+        "version": VERSION,
+        "path": snapshot.path,
+        "position": at.position,
+        **asdict(snapshot.counters),
+        "numbered": snapshot.numbered,
+        "matrix": {
+            "name": target.name,
+            "key": target.key,
+            "part": target.part,
+            "ambiguous": target.ambiguous,
+        },
+        "default": snapshot.default,
+        "options": snapshot.options,
+        "file": {"version": snapshot.version, "modified": snapshot.modified},
+    }
+    if snapshot.error:
+        line |= {"skipped": snapshot.error.message, "hint": snapshot.error.hint}
+    if snapshot.dropped:
+        return line | {"dropped": True}
+    if snapshot.matrix is None or snapshot.eigenvalues is None:
+        return line
+    line["matrix"] |= asdict(snapshot.matrix) | {"name": target.name}
+    if snapshot.sample is not None:
+        line["sample"] = [float(f"{weight:.8g}") for weight in snapshot.sample]
+    if snapshot.shuffled is not None:
+        line["shuffled"] = snapshot.shuffled
+    return line | {"notes": snapshot.notes, "eigenvalues": snapshot.eigenvalues.tolist()}
+
+
+def _typed(value: Any, *types: type | None) -> Any:
+    if not any(value is None if kind is None else type(value) is kind for kind in types):
+        raise TypeError("a field has the wrong type")
+    if type(value) in (int, float) and not 0 <= value < 2**63:
+        raise ValueError("a number is out of range")
+    return value
+
+
+def _check_version(line: dict[str, Any], source: object) -> None:
+    if line["format"] != FORMAT:
+        raise ValueError("another format")
+    if _typed(line["version"], int) > VERSION:
+        raise LogError(
+            f"{source} is a spectrum log of version {line['version']}, newer than the "
+            f"version {VERSION} that this specstop reads.",
+            "upgrade specstop.",
+        )
+
+
+def decode(line: dict[str, Any], source: object) -> Snapshot:
+    _check_version(line, source)
+    about = line["matrix"]
+    shape = tuple(_typed(size, int) for size in about.get("shape", ()))
+    name, key = _typed(about["name"], str, None), _typed(about["key"], str)
+    target = Target(key, _typed(about["part"], str), name, shape, bool(about["ambiguous"]))
+    matrix = values = error = None
+    if "eigenvalues" in line:
+        values = np.array(line["eigenvalues"], dtype=np.float64)
+        valid = len(shape) == 2 and values.shape == (min(shape),) and np.isfinite(values).all()
+        if not (valid and values.size and (np.diff(values, prepend=0.0) >= 0).all()):
+            raise ValueError("these are not the eigenvalues of that shape")
+        cut, assumed = _typed(about["slice"], str, None), _typed(about["assumed"], str, None)
+        matrix = MatrixInfo(target.label, key, shape, cut, assumed, _typed(about["dtype"], str))
+    elif "skipped" in line or not line["dropped"]:
+        error = CheckpointError(_typed(line["skipped"], str), _typed(line["hint"], str, None))
+    counters = Counters(
+        _typed(line["epoch"], int, float, None),
+        _typed(line["step"], int, None),
+        _typed(line["number"], int, None),
+        bool(line["from_zero"]),
+        bool(line["by_step"]),
+    )
+    sample = np.array(line["sample"], dtype=np.float64) if line.get("sample") else None
+    return Snapshot(
+        _typed(line["path"], str),
+        counters,
+        target,
+        matrix,
+        values,
+        error,
+        numbered=bool(line["numbered"]),
+        version=_typed(line["file"]["version"], str),
+        modified=float(line["file"]["modified"]),
+        notes=tuple(_typed(note, str) for note in line.get("notes", ())),
+        sample=sample,
+        shuffled=float(line["shuffled"]) if "shuffled" in line else None,
+        options=_typed(line["options"], str),
+        default=bool(line["default"]),
+        dropped="dropped" in line,
+    )
+
+
+def encode_record(record: TrainingRecord, start: int = 0) -> dict[str, Any]:
+    """The rows from `start` on, which replace any that were written from there."""
+    rows = record.rows[start:]
+    columns = np.where(np.isfinite(rows), rows, None).T.tolist()  # type: ignore[call-overload]
+    about = {key: getattr(record, key) for key in ("planned", "finished", "source", "columns")}
+    entries = dict(zip(RECORD_KEYS, columns, strict=True))
+    return {"format": FORMAT, "version": VERSION, "record": {"start": start, **about, **entries}}
+
+
+def decode_record(line: dict[str, Any], before: TrainingRecord, source: object) -> TrainingRecord:
+    _check_version(line, source)
+    own = line["record"]
+    rows = np.array([own[key] for key in RECORD_KEYS], dtype=np.float64).T
+    if rows.ndim != 2 or _typed(own["start"], int) > len(before):
+        raise ValueError("rows are missing")
+    return TrainingRecord(
+        before.continued(own["start"], rows).rows,
+        _typed(own["planned"], int, None),
+        bool(own["finished"]),
+        _typed(own["source"], str),
+        {meaning: _typed(name, str) for meaning, name in own["columns"].items()},
+    )

@@ -1,0 +1,132 @@
+"""Which column of a log holds what."""
+
+import re
+from collections.abc import Collection, Iterable
+
+import numpy as np
+
+from specstop.errors import MetricsError
+from specstop.read.logs.table import Column, Table, plain_name
+
+_VALID = "(?:val|valid|validation|eval|dev)"
+MEANINGS = {
+    "step": r"(train(er)?_)?(global_?|current_)?steps?|iter(ations?|_num)?|num_updates",
+    "epoch": r"(train(er)?_|current_)?epochs?",
+    "loss": r"(train(ing)?_?)?(batch_)?loss(_train(ing)?)?(_step|_epoch)?",
+    "lr": r"(train(ing)?_)?(lr|learning_?rate)|lr_(adamw?|sgd|muon|rmsprop|group)(_?(pg)?\d+)?",
+}
+OURS = {"loss": "specstop_train_loss", "lr": "specstop_learning_rate"}  # the Lightning callback's
+VALIDATION_LOSSES = (rf"{_VALID}_?loss(_epoch)?|loss_{_VALID}", rf"{_VALID}_\w+_loss")
+VALIDATION_ACCURACY = rf"{_VALID}_?acc(uracy)?(_epoch)?|acc(uracy)?_{_VALID}"
+# Names that count only in a log that has none of the above.
+SECOND_CHOICES = {
+    "step": r"(time_)?total_timesteps",
+    "loss": r"(train(ing)?_)?(total_loss|loss_total)",
+    "lr": r"(x_)?lr_?(pg)?\d|base_lr",
+}
+LOWER = (
+    r"err(or)?s?|[wctde]er|ppl|perplexity|r?msl?e|mae|s?mape|nll|bp[cb]|[fk]id|cost|lpips"
+    r"|crossentropy|ce|kl|brier|ece|nme|epe|mpjpe"
+)
+HIGHER = (
+    r"[ma]?acc\d*|accuracy|(sacre)?bleu\d?|rouge\w*|f\d|auc|auroc|auprc|chrf|top\d|m?[a-z]?score"
+    r"|precision|recall|m?a[pr]\d*|m?iou|m?dice|em|match|mcc|correlation|pearsonr?|spearmanr?|r2"
+    r"|rew(ards?)?|return|psnr|ssim|ndcg|mrr|meteor|cider|spice|comet|bertscore|pck|fitness|kappa"
+    r"|jaccard|hmean|sensitivity|specificity|hits|pq|mota|success"
+)
+
+
+class NoSuchColumnError(MetricsError):
+    """The file is sound, but lacks the column."""
+
+
+def meaning_of(name: str) -> str | None:
+    patterns = (*MEANINGS.items(), *SECOND_CHOICES.items())
+    return next((meaning for meaning, pattern in patterns if re.fullmatch(pattern, name)), None)
+
+
+def is_position(name: str, named: Collection[str] = ()) -> bool:
+    return name in named or meaning_of(name) in ("step", "epoch")
+
+
+def find(table: Table, meaning: str, given: str | None) -> str | None:
+    """The column for one of MEANINGS. `given` is the user's word for it, or "none"."""
+    if given and plain_name(given) == "none":
+        return None
+    if not given and OURS.get(meaning) in table.columns:
+        return OURS[meaning]
+    names = _matching(table, re.escape(plain_name(given)) if given else MEANINGS[meaning])
+    names = names or ([] if given else _matching(table, SECOND_CHOICES.get(meaning, "")))
+    if meaning == "lr":  # the groups of one optimiser follow one schedule
+        return next((name for name in names if name not in table.unreadable), None)
+    if len(names) > 1 and not set(names) & set(table.unreadable):
+        names = _fullest(table, names) if meaning == "loss" else _best_clock(table, names)
+    return _only(table, names, f"--{meaning}-column")
+
+
+def _fullest(table: Table, names: list[str]) -> list[str]:
+    """A loss with far fewer values is a summary of the other."""
+    most = max(len(table.columns[name].rows) for name in names)
+    return [name for name in names if len(table.columns[name].rows) > most / 1.5]
+
+
+def _best_clock(table: Table, names: list[str]) -> list[str]:
+    """Of several counts, the one that runs through the whole training and is in the most rows."""
+    if own := [name for name in names if re.fullmatch("train(er)?_global_step", name)]:
+        return own  # beside it, "Step" counts the calls of a logger
+    shared = np.array([table.dense(name) for name in names])
+    shared = shared[:, ~np.isnan(shared).any(axis=0)]
+    restarts = (np.diff(shared) < 0).sum(axis=1)
+    steady = restarts == restarts.min()
+    names = [name for name, keep in zip(names, steady, strict=True) if keep]
+    if shared.size and (shared[steady] == shared[steady][0]).all():
+        return [max(names, key=lambda name: len(table.columns[name].rows))]
+    return names
+
+
+def find_metric(table: Table, given: str | None) -> str | None:
+    word = re.escape(plain_name(given or ""))
+    patterns = (word, f"val_{word}") if given else (*VALIDATION_LOSSES, VALIDATION_ACCURACY)
+    return _only(table, next(filter(None, (_matching(table, p) for p in patterns)), []), "--metric")
+
+
+def _matching(table: Table, pattern: str) -> list[str]:
+    return [name for name in {**table.columns, **table.unreadable} if re.fullmatch(pattern, name)]
+
+
+def _only(table: Table, names: list[str], flag: str) -> str | None:
+    for name in (name for name in names if name in table.unreadable):
+        raise MetricsError(
+            f"{table.source}, {table.unreadable[name]}.", f"mend the file, or pass another {flag}."
+        )
+    for name in names[1:]:
+        if not np.array_equal(table.dense(name), table.dense(names[0]), equal_nan=True):
+            raise MetricsError(
+                f"{table.source} has {names[0]} and {name}, which differ.",
+                f"pass {flag} '{names[0]}' or {flag} '{name}'.",
+            )
+    return names[0] if names else None
+
+
+def by_split(table: Table, positions: Iterable[str | None]) -> None:
+    """Where each row is of one split, make `train_loss` and `val_loss` of `loss`."""
+    for name in set(table.columns) - set(positions) if table.splits else ():
+        column = table.columns.pop(name)
+        for split, rows in table.splits.items():
+            own = np.isin(column.rows, rows)
+            label = name if re.match(f"train|{_VALID}_|test_", name) else f"{split}_{name}"
+            table.add(label, Column(column.rows[own], column.values[own]))
+
+
+def higher_is_better(name: str, goal: str | None) -> bool:
+    if goal:
+        return goal == "max"
+    name = plain_name(name)
+    words = name.split("_")
+    if "loss" in name or any(re.fullmatch(LOWER, word) for word in words):
+        return False
+    if any(re.fullmatch(HIGHER, word) for word in words):
+        return True
+    raise MetricsError(
+        f"the name {name} does not say whether more is better.", "pass --metric-goal min or max."
+    )

@@ -1,0 +1,188 @@
+"""The spectrum log: an append-only JSON Lines file of snapshots."""
+
+import hashlib
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any
+
+from specstop.errors import CheckpointError, LogError
+from specstop.keywords import PathLike
+from specstop.naming.targets import Target
+from specstop.read.checkpoints.saved import SavedCheckpoint
+from specstop.read.log_lines import FORMAT, MALFORMED, decode, decode_record, encode, encode_record
+from specstop.read.storage import URL, Location, cause, locate
+from specstop.run.reading import Snapshot
+from specstop.run.record import TrainingRecord
+from specstop.run.restarts import is_same_run
+
+LINE_START = b'{"format":"specstop-log"'
+BOM = b"\xef\xbb\xbf"
+
+
+class SpectrumLog:
+    """The lines of a log in order. Without a file of its own, it keeps nothing that is appended."""
+
+    def __init__(self) -> None:
+        self.snapshots: list[Snapshot] = []
+        self.record = TrainingRecord()
+        self.warnings: list[str] = []
+        self._file: Location | None = None
+        self._runs: set[str] = set()
+        self._run: str | None = None
+
+    @classmethod
+    def read(cls, location: Location) -> "SpectrumLog":
+        try:
+            with location.open() as file:
+                rows = (file.read().removeprefix(BOM) + b" ").splitlines()  # the last is unended
+        except OSError as error:
+            raise LogError(
+                f"{location} cannot be read: {cause(error)}.", "check the path."
+            ) from None
+        log, damaged = cls(), []
+        for number, row in enumerate(rows, 1):
+            try:
+                if row.strip():
+                    log._add_line(json.loads(row), location)
+            except MALFORMED:
+                if number < len(rows) or not _is_torn(row):
+                    damaged.append(number)
+        if damaged and len(damaged) == sum(bool(row.strip()) for row in rows):
+            raise LogError(
+                f"{location} is not a spectrum log.",
+                "give a log that specstop wrote, or a new file.",
+            )
+        if damaged:
+            lines = ", ".join(map(str, damaged[:5]))
+            log.warnings.append(f"{location} has damaged lines, which were passed over: {lines}.")
+        return log
+
+    def _add_line(self, line: dict[str, Any], location: Location) -> None:
+        if "record" in line:
+            self.record = decode_record(line, self.record, location)
+        else:
+            self.snapshots.append(decode(line, location))
+        self._runs.update([line["run"]] if line.get("run") else [])
+
+    @classmethod
+    def to_write(cls, path: PathLike) -> "SpectrumLog":
+        """Read what a log holds, and check that it can be written."""
+        location = locate(path)
+        if URL.match(location.path):
+            raise LogError(f"--log {location} is a URL.", "give a local file.")
+        log = cls.read(location) if location.is_file() else cls()
+        log._file = location
+        with _appending(location):
+            return log
+
+    def check_same_run(
+        self, folder: Location, files: dict[str, str], read: Callable[[Target], list[Snapshot]]
+    ) -> None:
+        """Refuse a log of another run. `read` gives the checkpoints that can tell."""
+        self._run = hashlib.sha256(os.fsencode(folder.identity())).hexdigest()[:16]
+        good = [snapshot for snapshot in self.snapshots if snapshot.matrix]
+        if not good or self._run in self._runs or any(files.get(s.path) == s.version for s in good):
+            return
+        found = read(good[-1].target)
+        if found and all(isinstance(s.error, CheckpointError) for s in found):
+            raise CheckpointError(f"{folder} holds no checkpoint that can be read yet.")
+        if not is_same_run(good, found):
+            raise LogError(
+                f"{self._file} is the log of another run than {folder}: the eigenvalues differ.",
+                "give --log a new file for this run.",
+            )
+
+    def most_telling(self, candidates: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
+        """The few checkpoints that show best whether they are this log's."""
+        ordered = sorted(
+            candidates, key=lambda candidate: (candidate.numbered, candidate.counters.key)
+        )
+        paths = {snapshot.path.rpartition("/")[2] for snapshot in self.snapshots if snapshot.matrix}
+        shared = [candidate for candidate in ordered if candidate.name in paths]
+        return shared[-3:] or [c for c in ordered if c.numbered][:3] or ordered[:3]
+
+    def append(self, snapshots: list[Snapshot]) -> None:
+        if self._file:
+            self._write(encode(snapshot) for snapshot in snapshots)
+
+    def keep(self, record: TrainingRecord) -> None:
+        """Append what the log lacks of a training record."""
+        if self._file and len(record):
+            shared, old = record.shared_with(self.record), self.record
+            if shared < max(len(record), len(old)) or record.finished != old.finished:
+                self._write([encode_record(record, shared)])
+                self.record = record
+
+    def _write(self, lines: Iterable[dict[str, Any]]) -> None:
+        assert self._file
+        rows = [
+            json.dumps(line | {"run": self._run}, separators=(",", ":")) + "\n" for line in lines
+        ]
+        with _appending(self._file) as file:
+            _mend_end(file)
+            file.write("".join(rows).encode())
+
+
+def targets_of(snapshots: Iterable[Snapshot]) -> list[Target]:
+    # Those with a shape win: a failed snapshot records none.
+    usable = sorted((s for s in snapshots if not s.dropped), key=lambda s: s.error is None)
+    return sorted({s.target.identity: s.target for s in usable}.values(), key=Target.order)
+
+
+def is_log(location: Location) -> bool:
+    """By its first bytes; or by its name, while it holds no row of several values."""
+    start = b""
+    with suppress(OSError), location.open() as file:
+        start = file.read(400)
+    named = location.name.lower().endswith((".jsonl", ".ndjson"))
+    return FORMAT.encode() in start or (named and not re.search(rb"[,;\t]", start))
+
+
+def _is_torn(row: bytes) -> bool:
+    """Whether an unreadable last row is what an interrupted write leaves."""
+    return LINE_START.startswith(row.rstrip(b"\0 ")[: len(LINE_START)])
+
+
+@contextmanager
+def _appending(location: Location) -> Iterator[IO[bytes]]:
+    try:
+        with open(location.path, "a+b") as file:
+            _lock(file)
+            yield file
+    except OSError as error:
+        raise LogError(
+            f"the log {location} cannot be written: {cause(error)}.",
+            "give --log a file in a folder that you can write to.",
+        ) from None
+
+
+def _lock(file: IO[bytes]) -> None:
+    """Keep two writers from mending each other's unfinished line, where locks exist."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError:  # some network file systems have none
+            return
+
+
+def _mend_end(file: IO[bytes]) -> None:
+    """Cut off a torn last line, or end a whole one that lacks its newline."""
+    end = file.seek(0, os.SEEK_END)
+    file.seek(max(0, end - 1))
+    if file.read(1) in (b"", b"\n"):
+        return
+    file.seek(0)
+    row = file.read().splitlines(keepends=True)[-1]
+    try:
+        json.loads(row)
+    except (ValueError, RecursionError):
+        if _is_torn(row):
+            file.truncate(end - len(row))
+            return
+    file.write(b"\n")

@@ -1,0 +1,206 @@
+"""Paths on this machine and fsspec URLs, behind one small interface."""
+
+import json
+import os
+import posixpath
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, Any
+
+from specstop.errors import CheckpointError, OptionError, import_extra, missing_extra
+from specstop.keywords import PathLike
+from specstop.read.limits import check_index_size
+
+URL = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)
+SECRET_VARIABLE = re.compile("KEY|SECRET|TOKEN|PASSWORD|CREDENTIAL", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    """A file or folder as a listing shows it. `version` changes when a file is rewritten."""
+
+    location: "Location"
+    is_dir: bool
+    size: int = 0
+    modified: float = 0.0
+    version: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.location.name
+
+
+@dataclass(frozen=True)
+class Location:
+    """A local path. Its methods raise OSError."""
+
+    path: str
+
+    def __str__(self) -> str:
+        return self.path
+
+    def __truediv__(self, name: str) -> "Location":
+        return type(self)(name if self.path == "." else posixpath.join(self.path, name))
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    @property
+    def parent(self) -> "Location":
+        return Location(os.path.normpath(os.path.join(self.path, os.pardir)))
+
+    def absolute(self) -> "Location":
+        return Location(os.path.abspath(self.path))
+
+    def identity(self) -> str:
+        """The same for every route to one folder."""
+        return os.path.realpath(self.path)
+
+    def stat(self) -> FileInfo:
+        info = os.stat(self.path)
+        if stat.S_ISDIR(info.st_mode):
+            return FileInfo(self, True)
+        if not stat.S_ISREG(info.st_mode):
+            raise OSError("not a regular file")  # reading a pipe would hang
+        version = f"{info.st_mtime_ns}:{info.st_ctime_ns}"
+        return FileInfo(self, False, info.st_size, info.st_mtime, version)
+
+    def entries(self) -> list[FileInfo]:
+        found = []
+        for name in sorted(os.listdir(self.path)):
+            try:
+                found.append((self / name).stat())
+            except OSError:  # a broken link, say: whoever needs it learns the cause on opening
+                found.append(FileInfo(self / name, False))
+        return found
+
+    def open(self) -> IO[bytes]:
+        """Seekable and unbuffered, so that a read costs only the bytes that it asks for."""
+        self.stat()
+        return open(self.path, "rb", buffering=0)
+
+    def is_file(self) -> bool:
+        try:
+            return not self.stat().is_dir
+        except OSError:
+            return False
+
+    def exists(self) -> bool:
+        try:
+            return bool(self.stat())
+        except OSError:
+            return False
+
+    def read_bytes(self) -> bytes:
+        with self.open() as file:
+            size = file.seek(0, os.SEEK_END)
+            check_index_size(size, f"a size for {self.name}")
+            file.seek(0)
+            return file.read(size)
+
+    def read_json(self) -> dict[str, Any]:
+        try:
+            document = json.loads(self.read_bytes())
+            if not isinstance(document, dict):
+                raise ValueError("it is not a JSON object")
+        except (OSError, ValueError, RecursionError) as error:
+            raise CheckpointError(
+                f"needs {self.name}, which cannot be read: {cause(error)}.",
+                f"restore {self} from the trainer's output.",
+            ) from None
+        return document
+
+
+class RemoteLocation(Location):
+    """An fsspec URL. Credentials come from the environment, as fsspec finds them."""
+
+    @property
+    def parent(self) -> "Location":
+        scheme, _, rest = self.path.partition("://")
+        return RemoteLocation(f"{scheme}://{posixpath.dirname(rest) or rest}")
+
+    def absolute(self) -> "Location":
+        return self
+
+    def identity(self) -> str:
+        return self.path
+
+    @contextmanager
+    def filesystem(self) -> Iterator[tuple[Any, str]]:
+        fsspec = import_extra("fsspec", "remote", "a URL")
+        try:
+            system, path = fsspec.core.url_to_fs(self.path)
+        except ImportError:
+            raise missing_extra(
+                f"{self} needs the fsspec driver for its scheme", "remote"
+            ) from None
+        except Exception as error:
+            raise OSError(cause(error)) from None
+        try:
+            yield system, path
+        except FileNotFoundError:
+            raise FileNotFoundError("no such file or folder") from None
+        except Exception as error:  # each driver has errors of its own
+            raise OSError(cause(error)) from None
+
+    def _entry(self, info: dict[str, Any]) -> FileInfo:
+        written = info.get("LastModified") or info.get("mtime") or 0.0
+        seconds = written.timestamp() if hasattr(written, "timestamp") else written
+        modified = float(seconds) if isinstance(seconds, int | float) else 0.0
+        version = f"{info.get('ETag') or info.get('etag') or ''}:{written}"
+        return FileInfo(self, info["type"] == "directory", info.get("size") or 0, modified, version)
+
+    def stat(self) -> FileInfo:
+        with self.filesystem() as (system, path):
+            return self._entry(system.info(path))
+
+    def entries(self) -> list[FileInfo]:
+        with self.filesystem() as (system, path):
+            system.invalidate_cache(path)
+            listing = {info["name"].rstrip("/"): info for info in system.ls(path, detail=True)}
+        return [
+            RemoteLocation(posixpath.join(self.path, posixpath.basename(name)))._entry(info)
+            for name, info in sorted(listing.items())
+            if name != path.rstrip("/")  # the marker that some tools store for a folder
+        ]
+
+    def open(self) -> IO[bytes]:
+        with self.filesystem() as (system, path):
+            file: IO[bytes] = system.open(path, "rb", cache_type="none")  # no reading ahead
+        return file
+
+
+def locate(path: PathLike) -> Location:
+    if not isinstance(path, str | os.PathLike):
+        raise OptionError(
+            f"a path is needed, not a {type(path).__name__}.",
+            "give a file or folder. `fit` also takes a torch module, and `fit_matrix` an array.",
+        )
+    text = os.fspath(path)
+    if text.lower().startswith("file://"):
+        text = text[len("file://") :]
+    if not URL.match(text):
+        return Location(os.path.normpath(os.path.expanduser(text)))
+    if re.search(r"://[^/]*:[^@]*@|\?", text):
+        raise OptionError(
+            "the URL holds credentials or a query, which would show in output and logs.",
+            "give a plain URL, and set credentials in the environment (AWS_ACCESS_KEY_ID, …).",
+        )
+    return RemoteLocation(text.rstrip("/"))
+
+
+def cause(error: BaseException) -> str:
+    """An error's own words, without its number or path."""
+    words = getattr(error, "strerror", None) or error or type(error).__name__
+    return _without_secrets(str(words)).rstrip(".")
+
+
+def _without_secrets(text: str) -> str:
+    for name, value in os.environ.items():
+        if SECRET_VARIABLE.search(name) and len(value) > 5:
+            text = text.replace(value, "***")
+    return re.sub(r"\?\S+", "", text)  # a signed URL's query

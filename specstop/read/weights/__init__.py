@@ -1,0 +1,1 @@
+"""From a checkpoint's tensors to a matrix: fused tensors and adapters."""

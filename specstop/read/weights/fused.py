@@ -1,0 +1,183 @@
+"""Where Q, K and V lie in a tensor that holds several of them."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from specstop.errors import MatrixError
+from specstop.naming.keys import TABLE, Projection, model_row
+from specstop.runs.options import ReadOptions
+from specstop.spectral.spectrum import Shape
+
+MAX_HEADS = 4096
+CHECK_HEADS = "check --heads, --kv-heads and --layout, or pass the model's --config."
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Ranges along one axis, and what had to be assumed in order to choose them."""
+
+    axis: int
+    ranges: tuple[range, ...]
+    assumed: str | None
+
+    def __str__(self) -> str:
+        spans = [f"{span.start}:{span.stop}" for span in self.ranges]
+        if len(spans) > 4:
+            spans[2:-1] = ["…"]
+        return f"{('rows', 'columns')[self.axis]} {', '.join(spans)}"
+
+
+def config_size(config: dict[str, Any], *names: str) -> int | None:
+    """A size from a config, under any of these names or their synonyms in layouts.toml."""
+    for key in (synonym for name in names for synonym in TABLE["config"].get(name, [name])):
+        if digits := re.fullmatch(r"([1-9]\d{0,9})(\.0)?", str(config.get(key))):
+            return int(digits[1])
+    return None
+
+
+@dataclass(frozen=True)
+class Fused:
+    """A fused tensor with all that is known about it. Errors continue "<checkpoint> …"."""
+
+    projection: Projection
+    shape: Shape
+    output_shape: Shape | None
+    config: dict[str, Any]
+    options: ReadOptions
+    biased_heads: int | None = None  # where a table of biases for each head lies beside it
+
+    def slice(self, part: str) -> Slice:
+        usual = TABLE["fused"].get(self.projection.module, {"layout": "stacked"})
+        known = {} if usual.get("sure") or self.options.layout else self._known(usual)
+        layout = self.options.layout or known.get("layout") or usual["layout"]
+        axis = self._axis(usual)
+        latent = usual["layout"] == "latent"
+        widths = self._latent_widths() if latent else self._widths(axis)
+
+        blocks = 1
+        if latent or layout == "per-head":
+            blocks = known.get("blocks") or self._blocks(widths, latent)
+        if blocks > MAX_HEADS or any(width % blocks for width in widths.values()):
+            raise self._misfit(f"{blocks} heads")
+        order = [name for name in known.get("order", "qkv") if name in widths]
+        start = sum(widths[name] for name in order[: order.index(part)]) // blocks
+        period, size = self.shape[axis] // blocks, widths[part] // blocks
+        ranges = tuple(range(at, at + size) for at in range(start, self.shape[axis], period))
+
+        # GPT-2 is the only model that stores c_attn transposed.
+        sure = self.options.layout or "layout" in known or usual.get("sure")
+        sure = sure or (axis == 1 and usual.get("conv1d"))
+        assumed = {
+            "stacked": "Q, K and V are stacked; if they are interleaved by head, "
+            "pass --layout per-head --heads N",
+            "per-head": "Q, K and V are interleaved by head; if they are stacked, "
+            "pass --layout stacked",
+        }
+        return Slice(axis, ranges, None if sure else assumed[layout])
+
+    def _known(self, usual: dict[str, Any]) -> dict[str, Any]:
+        """What was checked against the source of this sub-model, if anything was."""
+        if self.biased_heads:  # LeViT's attention, which timm's TinyViT has too
+            return {"layout": "per-head"}
+        row, module, kind = (
+            model_row(self.config),
+            self.projection.module,
+            self.config.get("model_type"),
+        )
+        text = str(self.config) if {"needs", "unless"} & set(row) else ""
+        fits = re.search(row.get("needs", ""), text) and not re.search(
+            row.get("unless", "(?!)"), text
+        )
+        if module in row and fits:
+            return row | {"layout": row[module]}
+        if module in row or (kind and usual.get("varies")):
+            raise MatrixError(
+                f"fuses Q, K and V in {self.projection.key!r}, and specstop does not know how this "
+                f"variant of {kind} lays them out.",
+                "see the model's source, and pass --layout stacked|per-head if it is one of those.",
+            )
+        return {}
+
+    def ungated(self) -> Slice:
+        """Q alone, from a projection that has twice the outputs of the attention."""
+        heads = self._heads()
+        if model_row(self.config).get(self.projection.module) != "gated" or not heads:
+            raise MatrixError(
+                f"has more than Q in {self.projection.key!r}, which has twice its outputs.",
+                "pass the model's --config, or pick its K or V.",
+            )
+        if heads > MAX_HEADS or self.shape[0] % (2 * heads):
+            raise self._misfit(f"{heads} heads")
+        size = self.shape[0] // heads
+        return Slice(
+            0, tuple(range(at, at + size // 2) for at in range(0, self.shape[0], size)), None
+        )
+
+    def _axis(self, usual: dict[str, Any]) -> int:
+        """The axis of the outputs: rows, except in GPT-2's Conv1D and in Flax kernels."""
+        rows, columns = self.shape
+        square_output = self.output_shape == (rows, rows)
+        wide = columns == len(self.projection.parts) * rows
+        flax = self.projection.key.endswith("kernel")
+        return int(flax or (wide and bool(usual.get("conv1d") or square_output)))
+
+    def _heads(self) -> int | None:
+        return self.options.heads or self.biased_heads or config_size(self.config, "heads")
+
+    def _widths(self, axis: int) -> dict[str, int]:
+        total, heads = self.shape[axis], self._heads()
+        if self.projection.parts == "kv":
+            if total % 2:
+                raise self._misfit("an equal K and V")
+            return {"k": total // 2, "v": total // 2}
+        # Q is as wide as O's input, and K and V share the rest.
+        q = self.output_shape[1 - axis] if self.output_shape else None
+        if self.options.kv_heads:
+            if not heads:
+                raise MatrixError(
+                    "needs the number of query heads to go with --kv-heads.", "pass --heads N too."
+                )
+            groups = heads + 2 * self.options.kv_heads
+            if total % groups or q not in (None, total // groups * heads):
+                raise self._misfit(f"{heads} heads with {self.options.kv_heads} key/value heads")
+            q = total // groups * heads
+        elif q is None:
+            head_size = config_size(self.config, "head_dim")
+            q = heads * head_size if heads and head_size else self.shape[1 - axis]
+        kv = (total - q) // 2
+        if kv <= 0 or q + 2 * kv != total or q % kv:
+            raise self._misfit(f"a Q of {q} outputs beside an equal K and V")
+        return {"q": q, "k": kv, "v": kv}
+
+    def _latent_widths(self) -> dict[str, int]:
+        heads, head_size = self._heads(), config_size(self.config, "v_head_dim")
+        v = self.output_shape[1] if self.output_shape else (heads or 0) * (head_size or 0)
+        if not heads or not v:
+            raise self._unknown_heads("K and V")
+        if v >= self.shape[0]:
+            raise self._misfit(f"a V of {v} outputs")
+        return {"k": self.shape[0] - v, "v": v}
+
+    def _blocks(self, widths: dict[str, int], latent: bool) -> int:
+        if not (heads := self._heads()):
+            raise self._unknown_heads("Q, K and V")
+        if "q" not in widths:
+            return heads if latent else self.options.kv_heads or heads
+        group = widths["q"] // widths["k"]
+        if heads % group or widths["q"] % heads:
+            raise self._misfit(f"{heads} heads")
+        return heads // group
+
+    def _unknown_heads(self, parts: str) -> MatrixError:
+        return MatrixError(
+            f"stores {parts} interleaved by head in {self.projection.key!r}, "
+            "and no config.json gives the head count.",
+            "pass --heads N, or --config PATH.",
+        )
+
+    def _misfit(self, what: str) -> MatrixError:
+        return MatrixError(
+            f"stores {self.projection.key!r} with shape {self.shape}, which does not fit {what}.",
+            CHECK_HEADS,
+        )

@@ -1,0 +1,120 @@
+"""A live torch module as a `Model`, so that its matrices are named and sliced like a file's."""
+
+import re
+import sys
+from collections.abc import Callable
+from copy import deepcopy
+from functools import cache, partial
+from itertools import accumulate
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from specstop.errors import MatrixError
+from specstop.read.formats import nesting
+from specstop.read.formats.tensor import Tensor, as_bits
+from specstop.read.storage import cause
+from specstop.read.weights import lora
+from specstop.read.weights.loading import read_config
+from specstop.read.weights.model import Model
+from specstop.runs.options import ReadOptions
+from specstop.spectral.spectrum import Floats, as_matrix
+
+
+def live_model(module: Any, options: ReadOptions) -> Model:
+    """Reads parameters directly: `state_dict` would run hooks and gather every shard."""
+    if not hasattr(module, "named_parameters"):
+        raise MatrixError(f"is a {type(module).__name__}, not a torch module.", "pass the model.")
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    if any(_is_flattened(key, parameter) for key, parameter in parameters.items()):
+        raise MatrixError(
+            "is sharded into flat pieces by FSDP 1 or ZeRO-3, so no process holds a matrix.",
+            "use FSDP 2 (fully_shard), or follow the saved checkpoints with `specstop watch`.",
+        )
+    adapted = _adapted_layers(module)
+    tensors, trained = {}, set()
+    for key, parameter in parameters.items():
+        prefixes = (
+            accumulate(key.split("."), lambda path, part: f"{path}.{part}") if adapted else ()
+        )
+        if (owner := next(filter(adapted.__contains__, prefixes), None)) is None:
+            tensors[key] = _tensor(parameter, partial(_itself, parameter))
+            trained.update([key] * parameter.requires_grad)
+        elif re.fullmatch(
+            r"(base_layer\.)+(out_proj\.(base_layer\.)?)?\w+", inner := key[len(owner) + 1 :]
+        ):
+            tensors[key] = _tensor(parameter, partial(_merged, adapted[owner], inner))
+            trained.add(key)
+    chosen = nesting.select(tensors, options.within)
+    config = read_config(options.config) if options.config else _config(module)
+    trained = {key.removeprefix(f"{options.within}.") for key in trained}
+    return Model(chosen, config, options, notes=(lora.NOTE,) * bool(adapted), trained=trained)
+
+
+def _adapted_layers(module: Any) -> dict[str, Any]:
+    tuners = sys.modules.get("peft.tuners.tuners_utils")
+    layers = module.named_modules(remove_duplicate=False) if tuners else ()
+    return {
+        name: layer for name, layer in layers if tuners and isinstance(layer, tuners.BaseTunerLayer)
+    }
+
+
+def _itself(parameter: Any) -> Any:
+    return parameter
+
+
+def _merged(layer: Any, inner: str) -> Any:
+    """PEFT's own effective weight, from a copy of the one layer."""
+    try:
+        copy = deepcopy(layer).float()
+        wrapper = copy
+        while hasattr(wrapper, "base_layer"):
+            if not (wrapper.merged or wrapper.disable_adapters):
+                wrapper.merge()
+            wrapper = wrapper.base_layer
+        return attrgetter(inner)(copy)
+    except Exception as error:  # each adapter has errors of its own
+        raise MatrixError(
+            f"has an adapter that PEFT cannot merge ({cause(error)[:120]}).",
+            "pick a matrix that it does not adapt.",
+        ) from None
+
+
+def _is_flattened(key: str, parameter: Any) -> bool:
+    return (
+        "_flat_param" in key or hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "ds_id")
+    )
+
+
+def _config(module: Any) -> dict[str, Any]:
+    """A Transformers config, from beneath any wrappers."""
+    for inner in module.modules():
+        value = vars(inner).get("config")
+        if (
+            value is not None
+            and hasattr(value, "model_type")
+            and not type(inner).__module__.startswith("peft")
+        ):
+            # As it would be saved: the config of a model that never was does not name its class.
+            return dict(value.to_dict()) | {"architectures": [type(inner).__name__]}
+    return {}
+
+
+def _tensor(parameter: Any, effective: Callable[[], Any]) -> Tensor:
+    @cache
+    def whole() -> Any:
+        # Gathering a DTensor is collective: every rank reads, whichever of them decides.
+        detached = effective().detach()
+        return detached.full_tensor() if hasattr(detached, "full_tensor") else detached
+
+    def read(rows: range, columns: range) -> Floats:
+        if parameter.is_meta:
+            raise MatrixError("is on the meta device and has no values.", "materialise it first.")
+        return as_matrix(whole()[rows.start : rows.stop, columns.start : columns.stop]).copy()
+
+    def stored(start: int, stop: int) -> np.ndarray:
+        return as_bits(as_matrix(whole().flatten()[None, start:stop])[0].copy(), dtype)
+
+    dtype = str(parameter.dtype).removeprefix("torch.")
+    return Tensor(tuple(parameter.shape), dtype, read, stored)

@@ -1,0 +1,87 @@
+"""A model and the one that it was trained from, opened and matched matrix by matrix."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+from specstop.errors import MatrixError, OptionError
+from specstop.keywords import PathLike
+from specstop.naming.keys import key_in_base, plain_key
+from specstop.naming.targets import Target
+from specstop.read.checkpoints.discovery import find_run
+from specstop.read.hub import locate_model
+from specstop.read.weights.loading import about, open_model
+from specstop.read.weights.lora import base_key
+from specstop.read.weights.model import Model
+from specstop.runs.options import ReadOptions
+
+
+class Opened(NamedTuple):
+    name: str
+    model: Model
+
+
+class Pair(NamedTuple):
+    """Two open models, and the key in the base of each matrix that they share."""
+
+    base: Opened
+    tuned: Opened
+    shared: dict[Target, str]
+    warnings: list[str]
+
+    def may_differ(self, target: Target) -> bool:
+        """An adapter leaves most of its base as it is, and that need not be read."""
+        model = self.tuned.model
+        return self.base.model is not model.base or target.key in (model.trained or ())
+
+
+@contextmanager
+def open_pair(base: PathLike | None, tuned: PathLike, read: ReadOptions) -> Iterator[Pair]:
+    def opened(path: PathLike, read: ReadOptions) -> Opened:
+        run = find_run(locate_model(path), read)
+        saved = max(run.candidates, key=lambda each: (each.numbered, each.counters.key))
+        name = str(path if len(run.candidates) == 1 else run.locate(saved.path))
+        with about(name):
+            return Opened(name, stack.enter_context(open_model(saved, read, threads=True)))
+
+    with ExitStack() as stack:
+        before = None if base is None else opened(base, read)
+        of_adapter = read.base if before is None or before.model.base else base
+        after = opened(tuned, replace(read, base=of_adapter))
+        if after.model.base and not (before and before.model.base):
+            before = Opened(before.name if before else after.model.base_name, after.model.base)
+        if before is None:
+            raise OptionError(
+                f"{after.name} is no adapter, so it does not say what its base is.",
+                "give both: `specstop diff BASE TUNED`.",
+            )
+        yield _matched(before, after)
+
+
+def _matched(base: Opened, tuned: Opened) -> Pair:
+    theirs, ours = (_whole_matrices(side.model) for side in (base, tuned))
+    plain = {plain_key(key): key for key in theirs}
+    keys = {target: base_key(plain_key(key), plain) for key, target in ours.items()}
+    shared = {t: key for t, key in keys.items() if key and theirs[key].shape == t.shape}
+    if not shared:
+        raise MatrixError(
+            f"{base.name} and {tuned.name} share no matrix of the same name and shape.",
+            "give a model, and the one that it was trained from.",
+        )
+    left_out = {
+        f"only {tuned.name} has them": [t.key for t, key in keys.items() if not key],
+        f"only {base.name} has them": [key for key in theirs if key not in keys.values()],
+        "their shapes differ": [t.key for t, key in keys.items() if key and t not in shared],
+    }
+    warnings = [f"Left out, as {why}: {_some(own)}." for why, own in left_out.items() if own]
+    return Pair(base, tuned, shared, warnings)
+
+
+def _whole_matrices(model: Model) -> dict[str, Target]:
+    """A fused tensor counts as one."""
+    return {t.key: Target(t.key, shape=t.shape) for t in model.targets if len(t.shape) == 2}
+
+
+def _some(keys: list[str]) -> str:
+    return ", ".join(map(key_in_base, keys[:3])) + f" and {len(keys) - 3} more" * (len(keys) > 3)

@@ -1,0 +1,97 @@
+"""Tensors that must not be analysed, each with its cause. Errors continue "<checkpoint> …"."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from specstop.errors import MatrixError
+from specstop.read.formats.tensor import FLOATS, Tensor
+from specstop.read.limits import MATRIX_ELEMENTS, MATRIX_WIDTH, LimitError
+from specstop.read.weights.fused import config_size
+from specstop.spectral.spectrum import Shape
+
+PACKING = (".absmax", ".quant_map", ".quant_state.bitsandbytes__nf4", "_packed")
+QUANTISED = re.compile(
+    r"\.(qweight|qzeros|absmax|quant_map|SCB|weight_packed|weight_scale(_inv)?|quant_state\..*)$"
+)
+FULL_PRECISION = "point specstop at checkpoints saved before quantisation, in 16 bits or more."
+MERGE_FIRST = "merge the adapter with PEFT (merge_and_unload), save that model, and scan it."
+ADAPTER = re.compile(r"lora|adapter|ia3|linear_[ab]_", re.IGNORECASE)
+HARMLESS = re.compile(
+    r"(base_layer\.)?(linear\.)?(bias|in_proj_bias|_extra_state)|(input|output)_(min|max)"
+)
+CONSOLIDATE = "merge the ranks into one full checkpoint, or save with torch.distributed.checkpoint."
+
+
+def check_matrix(key: str, matrix: Tensor, tensors: Mapping[str, Tensor]) -> None:
+    shape, dtype, *_ = matrix
+    if dtype == "shard":
+        raise MatrixError(f"holds only one rank's shard of {key!r}.", CONSOLIDATE)
+    if dtype.startswith("float8"):
+        raise MatrixError(
+            f"stores {key!r} as {dtype}: quantised values whose scales are kept separately.",
+            FULL_PRECISION,
+        )
+    packed = key.endswith("qweight") or any(key + suffix in tensors for suffix in PACKING)
+    if packed or any(word in dtype for word in ("int", "quantised", "packed", "float4")):
+        raise MatrixError(f"stores {key!r} quantised or packed ({dtype}).", FULL_PRECISION)
+    if dtype not in FLOATS:
+        raise MatrixError(
+            f"stores {key!r} as {dtype}, not as plain floats.", "save dense float weights."
+        )
+    if 0 in shape:
+        raise MatrixError(
+            f"holds an empty placeholder for {key!r}, as DeepSpeed ZeRO-3 leaves.",
+            "run its zero_to_fp32.py, or set stage3_gather_16bit_weights_on_model_save.",
+        )
+    if len(shape) != 2:
+        raise MatrixError(
+            f"stores {key!r} with shape {shape}, which is not 2-D.",
+            "pick a 2-D tensor with --matrix; `specstop matrices --all` lists them.",
+        )
+    if min(shape) > MATRIX_WIDTH or shape[0] * shape[1] > MATRIX_ELEMENTS:
+        raise LimitError(
+            f"claims shape {shape} for {key!r}, past the limit of {MATRIX_ELEMENTS:,} elements "
+            f"or {MATRIX_WIDTH:,} on the smaller side.",
+            "pick a smaller matrix.",
+        )
+
+
+def check_alone(key: str, tensors: Mapping[str, Tensor], attends: bool) -> None:
+    """A tensor that we do not know beside a weight may change what the model makes of it."""
+    module, wrapped, _ = key.partition(".base_layer.")
+    if not wrapped:
+        module = re.sub(r"(\.linear)?\.(weight|in_proj_weight)$", "", key)
+    block = module.rpartition(".")[0] if attends else module
+    own_module = wrapped or (attends and key.endswith(".weight"))
+    start = f"{block}."
+    for other in [other for other in tensors if other.startswith(start) and other != key]:
+        if other.startswith(f"{module}."):
+            rest = other[len(module) + 1 :]
+            unknown = bool(ADAPTER.search(rest) or (own_module and not HARMLESS.fullmatch(rest)))
+            unknown = unknown and "out_proj." not in rest
+        else:  # in the attention, and not within another of its projections
+            name = other[len(block) + 1 :].partition(".")[0]
+            unknown = bool(ADAPTER.search(name))
+        if unknown:
+            raise MatrixError(
+                f"has {other!r} beside {key!r}. That may be an adapter's, and specstop cannot tell "
+                "what weight the model really uses.",
+                MERGE_FIRST,
+            )
+
+
+def check_whole(key: str, output_shape: Shape, config: dict[str, Any]) -> None:
+    """Tensor parallelism splits the heads, which shows in the input width of O."""
+    heads, width = config_size(config, "heads"), config_size(config, "width")
+    # Only where one head size describes every attention in the model, as in Llama and its kin.
+    uniform = "num_key_value_heads" in config and not {"v_head_dim", "vision_config"} & set(config)
+    if not (heads and width and uniform) or config.get("pruned_heads") or output_shape[0] != width:
+        return
+    expected = heads * (config_size(config, "head_dim") or width // heads)
+    if expected != output_shape[1] and expected in (output_shape[1] << n for n in range(1, 7)):
+        raise MatrixError(
+            f"holds one tensor-parallel shard of {key!r}: {output_shape[1]} of the "
+            f"{expected} attention channels that its config implies.",
+            CONSOLIDATE,
+        )

@@ -1,0 +1,175 @@
+"""Read checkpoints on an executor. A task opens a few, once each, and returns only eigenvalues."""
+
+import math
+from collections import defaultdict
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from specstop.analysis.options import WorkOptions
+from specstop.errors import CheckpointError, MatrixError, SpecstopError
+from specstop.execution.resources import usable_cores
+from specstop.naming.targets import Target
+from specstop.read.checkpoints.numbering import completed
+from specstop.read.checkpoints.saved import SavedCheckpoint
+from specstop.read.hub import locate_model
+from specstop.read.storage import locate
+from specstop.read.weights.loading import open_model
+from specstop.read.weights.model import Model
+from specstop.run.reading import Snapshot, sample_of
+from specstop.runs.options import ReadOptions
+from specstop.spectral.spectrum import (
+    NOT_FINITE,
+    Floats,
+    Shape,
+    denoise,
+    eigenvalues_on,
+    gram,
+    shuffled_maximum,
+    solve,
+)
+
+# NumPy's eigvalsh holds the GIL unless one call yields more eigenvalues than this.
+GIL_THRESHOLD = 500
+SHARED_WIDTH = 1024  # from which one solve gains from several cores
+WORTH_SHARING = 10**9  # multiplications in one checkpoint
+
+
+@dataclass(frozen=True)
+class ReadJob:
+    candidate: SavedCheckpoint
+    targets: tuple[Target, ...]
+    model: Model | None = None  # if it is open already
+    shuffle: bool = False
+
+
+@dataclass(frozen=True)
+class Batch:
+    jobs: tuple[ReadJob, ...]
+    options: ReadOptions
+    device: str | None = None
+
+
+def run_jobs(
+    jobs: list[ReadJob], read: ReadOptions, work: WorkOptions
+) -> Generator[list[Snapshot], None, None]:
+    """The snapshots of each batch as it ends, in any order."""
+    if not jobs:
+        return
+    shapes = [target.shape for target in jobs[0].targets if len(target.shape) == 2] or [(1, 1)]
+    executor = work.executor(share_cores=max(map(min, shapes)) >= SHARED_WIDTH)
+    if work.scheduler:  # workers have a working folder of their own
+        jobs = [replace(job, candidate=job.candidate.absolute()) for job in jobs]
+        config = read.config and locate(read.config).absolute().path
+        base = read.base and locate_model(read.base).absolute().path
+        read = replace(read, config=config, base=base)
+    if (
+        len(jobs) < (cores := work.jobs or usable_cores())
+        and sum(map(_cost, shapes)) > WORTH_SHARING
+    ):
+        jobs = [part for job in jobs for part in _split(job, 4 * cores // len(jobs))]
+    size = GIL_THRESHOLD // max(1, sum(map(min, shapes))) + 1
+    batches = [
+        Batch(tuple(jobs[i : i + size]), read, work.device) for i in range(0, len(jobs), size)
+    ]
+    task_bytes = 4 * 8 * max(rows * columns for rows, columns in shapes)
+    done = 0
+    with closing(executor.map(read_batch, batches, task_bytes)) as results:
+        for snapshots in results:
+            yield snapshots
+            done += len({snapshot.path for snapshot in snapshots})
+            if work.progress:
+                work.progress(done, len(jobs))
+
+
+def _cost(shape: Shape) -> int:
+    return math.prod(shape) * min(shape, default=0)
+
+
+def _split(job: ReadJob, count: int) -> list[ReadJob]:
+    """A checkpoint's matrices as several jobs, the costliest first. Each opens the file anew."""
+    ordered = sorted(job.targets, key=lambda target: -_cost(target.shape))
+    parts = [tuple(ordered[i::count]) for i in range(min(count, len(ordered)))]
+    return [
+        replace(job, targets=part, model=None if i and job.candidate.weights else job.model)
+        for i, part in enumerate(parts)
+    ]
+
+
+def read_batch(batch: Batch) -> list[Snapshot]:
+    done: list[Snapshot] = []
+    waiting: dict[int, list[Snapshot]] = defaultdict(list)
+    grams: dict[int, Floats] = {}  # for each width, a stack that is filled in place
+
+    def solve_waiting(width: int) -> None:
+        snapshots, stack = waiting.pop(width), grams.pop(width)
+        for snapshot, values in zip(snapshots, solve(stack[: len(snapshots)]), strict=True):
+            assert snapshot.matrix
+            done.append(replace(snapshot, eigenvalues=denoise(values, snapshot.matrix.shape)))
+
+    for job in batch.jobs:
+        for snapshot, model in _open(job, batch.options):
+            try:
+                if model is None:
+                    done.append(snapshot)
+                    continue
+                target = model.find(snapshot.target)
+                info = model.describe(target)
+                weight, width = model.read(target), min(info.shape)
+                described = replace(snapshot, matrix=info, sample=sample_of(weight))
+                if job.shuffle:
+                    described = replace(described, shuffled=shuffled_maximum(weight))
+                if batch.device:
+                    values = eigenvalues_on(batch.device, weight)
+                    done.append(replace(described, eigenvalues=values))
+                    continue
+                if width not in grams:
+                    grams[width] = np.empty((GIL_THRESHOLD // width + 1, width, width))
+                gram(weight, grams[width][len(waiting[width])])
+                waiting[width].append(described)
+                del weight
+            except (CheckpointError, MatrixError) as error:
+                done.append(_failed(snapshot, error))
+                continue
+            if len(waiting[width]) * width > GIL_THRESHOLD:
+                solve_waiting(width)
+    for width in [width for width, group in waiting.items() if group]:
+        solve_waiting(width)
+    return done
+
+
+def _open(job: ReadJob, options: ReadOptions) -> Iterator[tuple[Snapshot, Model | None]]:
+    """A blank snapshot for each target with the open model, or a failed one with none."""
+    candidate = job.candidate
+    blanks = [
+        Snapshot(
+            candidate.path,
+            candidate.counters,
+            target,
+            numbered=candidate.numbered,
+            version=candidate.version,
+            modified=candidate.modified,
+        )
+        for target in job.targets
+    ]
+    with ExitStack() as stack:
+        try:
+            model = job.model or stack.enter_context(open_model(candidate, options))
+        except (CheckpointError, MatrixError) as error:
+            yield from ((_failed(blank, error), None) for blank in blanks)
+            return
+        # A position that the user's own pattern found is not for the file to overrule.
+        trusted = options.position_regex and candidate.counters
+        counters = candidate.counters if trusted else completed(candidate.counters, model.numbers)
+        for blank in blanks:
+            yield replace(blank, counters=counters, notes=model.notes), model
+
+
+def _failed(snapshot: Snapshot, error: SpecstopError) -> Snapshot:
+    message = error.message
+    if NOT_FINITE in message:
+        message = f"{NOT_FINITE} in {snapshot.target.key!r}."
+    # A new error, since the one that was raised keeps its frames and their arrays alive.
+    return replace(snapshot, error=type(error)(message, error.hint))

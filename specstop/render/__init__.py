@@ -1,1 +1,0 @@
-"""Results as terminal text, JSON, CSV, figures and HTML."""

@@ -1,0 +1,70 @@
+"""Snapshots in the order of their run, each checkpoint once."""
+
+from specstop.errors import MatrixError, RunError
+from specstop.read.checkpoints.numbering import Position, arrange
+from specstop.run.reading import Snapshot
+
+Ordered = list[tuple[Position, Snapshot]]
+
+
+def in_order(snapshots: list[Snapshot]) -> tuple[str, Ordered, list[str]]:
+    """The run's unit, its snapshots without copies, and what the user should know of the order."""
+    ordered = sorted(snapshots, key=lambda s: (s.counters.key, len(s.path), s.path))
+    numbered = [snapshot for snapshot in ordered if snapshot.numbered]
+    extras = [s for s in ordered if not s.numbered and (s.counters or not numbered)]
+    extras = [s for s in extras if s.counters] or extras
+    extras = [s for s in extras if not any(map(s.same_spectrum, numbered))]
+
+    # Copies must not sway the choice of unit, so the numbered checkpoints choose it.
+    unit, positions, guessed = arrange([snapshot.counters for snapshot in numbered + extras])
+    if numbered and extras and (alone := arrange([s.counters for s in numbered]))[0] != unit:
+        extras, (unit, positions, guessed) = [], alone
+
+    by_position: dict[int | None, tuple[Position, Snapshot]] = {}
+    unplaced, several = [], any(at.position is not None for at in positions)
+    for at, snapshot in zip(positions, numbered + extras, strict=True):
+        if several and at.position is None:
+            unplaced.append(snapshot.path)
+            continue
+        _, first = by_position.setdefault(at.position, (at, snapshot))
+        may_clash = first is not snapshot and (snapshot.numbered or not numbered)
+        if may_clash and not snapshot.same_spectrum(first):
+            raise _clash(first, snapshot, f"{unit} {at.position}" * several)
+    placed = sorted(by_position.values(), key=lambda pair: pair[0].time)
+    _check_shapes([snapshot for _, snapshot in placed])
+    warnings = [f"Left out, as it has no {unit}: {', '.join(unplaced[:5])}."] * bool(unplaced)
+    if unit == "step" and any(s.counters.step not in (None, at.step) for at, s in placed):
+        warnings.append(
+            "The steps start again in each epoch. They are counted on, with the largest of them "
+            "as an epoch's length."
+        )
+    if guessed and len(placed) > 1:
+        warnings.append(
+            f"The names do not say whether they count epochs or steps; they are taken as {unit}s. "
+            "A group named epoch or step in --position-regex settles it."
+        )
+    return unit, placed, warnings
+
+
+def _clash(first: Snapshot, second: Snapshot, where: str) -> RunError:
+    if where:
+        return RunError(
+            f"{first.path} and {second.path} are both at {where} but differ: two runs are mixed.",
+            "pick one run with --glob, or say where the position is with --position-regex.",
+        )
+    return RunError(
+        f"{first.path} and {second.path} have no epoch or step to put them in order.",
+        "number the files, say where the position is with --position-regex, or give one file.",
+    )
+
+
+def _check_shapes(snapshots: list[Snapshot]) -> None:
+    shapes = [(snapshot.path, snapshot.matrix) for snapshot in snapshots if snapshot.matrix]
+    for path, matrix in shapes[1:]:
+        first_path, first = shapes[0]
+        if matrix.shape != first.shape:
+            raise MatrixError(
+                f"the shape of {first.name} changes from {first.shape} in {first_path} "
+                f"to {matrix.shape} in {path}.",
+                "these are different models: pick one run with --glob.",
+            )

@@ -1,0 +1,1 @@
+"""One file for each result: its text, JSON, rows and figure."""

@@ -1,0 +1,66 @@
+"""A diff in words and tables, for the terminal, the report and a notebook."""
+
+from collections.abc import Sequence
+
+import click
+
+from specstop.commands.diff import DiffResult, GroupChange
+from specstop.views.text import NONE, named_table, number, plural, wrap
+
+Table = tuple[list[str], list[list[object]]]
+LEGEND = (
+    "Change is the size of the update over that of the matrix (Frobenius norms). Update rank is "
+    "the update's stable rank: near 1, it has one main direction. For a layer or a kind, the rank "
+    "and the shift of α are medians. One α can jump merely because its fit moves to another x_min."
+)
+
+
+def headline(result: DiffResult) -> str:
+    if not (changed := result.changed):
+        return f"{result.tuned} differs from {result.base} in no matrix."
+    most = max(changed, key=lambda matrix: matrix.change or 0)
+    return (
+        f"{result.tuned} differs from {result.base} in {len(changed)} of "
+        f"{plural(len(result.matrices), 'matrix', 'matrices')}, by {_share(result.total.change)} "
+        f"of their size. {most.key} changed most, by {_share(most.change)}."
+    )
+
+
+def _share(change: float | None) -> str:
+    return NONE if change is None else f"{number(100 * change)}%"
+
+
+def group_table(name: str, groups: Sequence[GroupChange]) -> Table:
+    return [name, "matrices", "change", "update rank", "α shift"], [
+        [
+            group.name,
+            group.matrices,
+            _share(group.change),
+            number(group.update_stable_rank),
+            None if group.alpha_shift is None else f"{group.alpha_shift:+.2f}",
+        ]
+        for group in groups
+    ]
+
+
+def matrix_table(result: DiffResult) -> Table:
+    return ["matrix", "change", "update rank", "α before", "after"], [
+        [
+            matrix.key.removesuffix(".weight"),
+            _share(matrix.change),
+            *map(number, (matrix.update_stable_rank, matrix.alpha_before, matrix.alpha_after)),
+        ]
+        for matrix in result.changed
+    ]
+
+
+def diff_tables(result: DiffResult) -> list[Table]:
+    summaries = group_table("kind", result.by_kind), group_table("layer", result.by_layer)
+    return [*summaries, matrix_table(result)] if result.changed else []
+
+
+def diff_lines(result: DiffResult) -> list[str]:
+    lines = [click.style(line, bold=True) for line in wrap(headline(result), split_words=False)]
+    for table in diff_tables(result):
+        lines += ["", *named_table(*table)]
+    return [*lines, "", *wrap(LEGEND)] if result.changed else lines

@@ -1,0 +1,242 @@
+"""The sentences about a result, shared by the terminal and the report."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from specstop.commands.results import FitResult, ScanResult
+from specstop.naming.targets import MatrixInfo
+from specstop.rules.verdict import Status
+from specstop.views.text import number, percent, plural, signed, span
+
+if TYPE_CHECKING:
+    from specstop.commands.survey import SurveyResult
+
+INDICATOR = "indicator"
+EVIDENCE = {"window": "Spectrum", "loss": "Training loss"}
+LIMITS_OF_TRUST = (
+    "Where the run has a validation metric, the default rule keeps that metric's best checkpoint.",
+    "Memorising shows only after two epochs, in a loss that is logged several times an epoch. "
+    "A model can overfit without that sign, and can go on improving with it.",
+    "A stop from the spectrum alone marks a plateau, not overfitting.",
+    "We tested small models and small public projects. Run `backtest` on your own runs before "
+    "you let it stop a job.",
+)
+PHASE_MEANINGS = {"I": "exploration", "II": "stable heavy tail", "III": "saturation"}
+
+
+def describe_run(result: FitResult) -> str:
+    if not len(result):
+        return "judged by the trainer's log alone"
+    text = plural(len(result), "checkpoint")
+    first, last = result[0].position, result[-1].position
+    if first is not None:
+        text += f", {result.unit}{'s' * (first != last)} {span(first, last)}"
+    return text + (f", {len(result.skipped)} skipped" if result.skipped else "")
+
+
+def describe_matrix(matrix: MatrixInfo) -> str:
+    key = "" if matrix.name == matrix.key else f" = {matrix.key}"
+    cut = f", {matrix.slice}" + " (assumed)" * bool(matrix.assumed) if matrix.slice else ""
+    part = " (V of a fused tensor)" if matrix.slice and matrix.name[-1] == "v" else ""
+    return f"{matrix.name}{key}{cut}{part}, {shape(matrix)}"
+
+
+def shape(matrix: MatrixInfo) -> str:
+    return "×".join(map(str, matrix.shape))
+
+
+def status_word(result: ScanResult) -> str:
+    finished = result.finished and not result.verdict.should_stop
+    return "finished" if finished else str(result.verdict.status)
+
+
+def headline(result: ScanResult, with_path: bool = True) -> str:
+    """The verdict and the one checkpoint to keep."""
+    verdict, word = result.verdict, status_word(result).upper()
+    if verdict.position is None:
+        return f"{word}; INCONCLUSIVE." if word == "FINISHED" else f"{word}."
+    keep = f"{result.unit} {verdict.position}"
+    if with_path and (path := recommended_path(result)):
+        last = result[-1].position if len(result) else None
+        of = f" of {last}" if last is not None and last > verdict.position else ""
+        keep = f"{path} ({keep}{of})"
+    return f"{word}. {'Keep' if word in ('STOP', 'FINISHED') else 'The best so far is'} {keep}."
+
+
+def explanation(result: ScanResult) -> list[str]:
+    """What follows the headline, wherever it is shown: the reason, cautions, and what to do."""
+    cautions = [f"Caution: {caution}" for caution in result.cautions]
+    return [result.verdict.reason, *_about_choice(result), *cautions, *_next_step(result)]
+
+
+def average_offer(result: ScanResult) -> tuple[str, str] | None:
+    """A sentence, and the command that it leads to."""
+    if not result.worth_averaging:
+        return None
+    run = f"./{result.run}" if result.run.startswith("-") else result.run
+    output = "mean" if "://" in run or os.path.basename(run) in (".", "..") else f"{run}-mean"
+    line = shlex.join(["specstop", "average", run, "-o", output])
+    return "A mean of its checkpoints should be a better model than any one:", line
+
+
+def spectrum_took_part(result: ScanResult) -> bool:
+    own = result.evidence["window"]
+    if result.settings.rule in ("window", "peak") or own.reason_code == result.verdict.reason_code:
+        return len(result) > 0
+    return result.settings.rule == "auto" and own.status is not Status.INCONCLUSIVE
+
+
+def phases_in_brief(result: ScanResult) -> str:
+    spans = ", ".join(f"{p.phase} {span(p.first, p.last)}" for p in result.phases)
+    return f"Phases, by {result.unit}: {spans}."
+
+
+def recommended_path(result: ScanResult) -> str | None:
+    """As the user would type it. A log does not know where its checkpoints lie."""
+    path = result.verdict.path
+    in_folder = path and ("://" in result.run or os.path.isdir(result.run)) and result.run != "."
+    return f"{result.run}/{path}" if in_folder else path
+
+
+def papers_findings(result: ScanResult, beside_table: bool = True) -> list[str]:
+    if not len(result):
+        return []
+    if not any(row.fit for row in result):
+        return [f"No checkpoint has a fit: {result[-1].no_fit}."]
+    lines, second = [], [row for row in result if row.phase == "II"]
+    heavy = sum(bool(row.fit and row.fit.heavy_tailed) for row in second)
+    if beside_table and heavy < len(second) / 2:
+        lines.append(
+            "Phase II needs α below 3 in this fit or in the largest quarter of the eigenvalues. "
+            "The last column is the paper's stricter test."
+        )
+    if peak := result.peak:
+        where = "this checkpoint" if peak.position is None else f"{result.unit} {peak.position}"
+        remark = "" if peak.value > 0 else ", never positive"
+        value = f"indicator {signed(peak.value)} at x_min {peak.x_min:.3g}{remark}"
+        return [*lines, f"The paper's peak: {where} ({value})."]
+    return [*lines, "The paper's peak: none, as no tail is long enough at its x_min."]
+
+
+def evidence(result: ScanResult) -> list[str]:
+    """What each kind of evidence says alone. A reason that is the verdict's is not repeated."""
+    lines = []
+    for rule, own in result.evidence.items():
+        if own.reason_code == "too_few_checkpoints" and not len(result):
+            lines.append(f"{EVIDENCE[rule]}: none, as there are no weights.")
+            continue
+        says = f"stop, known at {result.unit} {own.known_at}" if own.should_stop else own.status
+        why = "" if own.reason in " ".join(explanation(result)) else f" {own.reason}"
+        lines.append(f"{EVIDENCE[rule]}: {says}.{why}")
+    if training := result.training:
+        files = ", ".join(_within(path, result.run) for path in training.source.split(", "))
+        order = [training.columns.get(meaning) for meaning in ("loss", "step", "epoch", "lr")]
+        lines.append(f"Read from {files}: {', '.join(filter(None, order))}.")
+    return lines
+
+
+def _within(path: str, run: str) -> str:
+    return path.removeprefix(f"{run}/")
+
+
+def _about_choice(result: ScanResult) -> list[str]:
+    """The figures of the checkpoint that the verdict names."""
+    lines, position = [], result.verdict.position
+    row = result.at(position) if position is not None else None
+    if (
+        row
+        and (found := row.indicator)
+        and (result.window or result.verdict.reason_code.startswith("peak"))
+    ):
+        among = f"{result.unit}s {span(*result.window)}" if result.window else "the run"
+        lines.append(
+            f"Indicator at {result.unit} {position}: {signed(found.value)} (α {found.alpha:.2f}), "
+            f"the largest of {among}."
+        )
+    if metric := result.validation:
+        best = f"{number(metric.best, 4)} at {result.unit} {metric.best_position:.10g}"
+        extreme = "lowest" if metric.goal == "min" else "highest"
+        if metric.value is not None:
+            off = "" if metric.regret is None else f"{percent(metric.regret, 1)} from "
+            value = "about " * metric.interpolated + number(metric.value, 4)
+            here = f"{metric.metric} at {result.unit} {position}"
+            text = f"{here} is {value}, {off}its {extreme} ({best})."
+        else:
+            text = f"The {extreme} {metric.metric} is {best}."
+            if position is not None:
+                text += f" At {result.unit} {position} it is NaN, or was not logged."
+        if result.verdict.kept_by == "validation":
+            text = f"{metric.metric} chose this checkpoint. {text}"
+            if metric.value == metric.best:
+                text = f"It has the {extreme} {metric.metric}, {number(metric.best, 4)}."
+        elif metric.value is not None:
+            text += " It took no part in the verdict."
+        own_file = not result.training or result.training.source != metric.source
+        lines.append(text + f" From {_within(metric.source, result.run)}." * own_file)
+    return lines
+
+
+def _next_step(result: ScanResult) -> list[str]:
+    verdict, unit = result.verdict, result.unit
+    if verdict.should_stop:
+        late = verdict.reason_code == "peak_passed"
+        known = "" if late else f" The stop was known at {unit} {verdict.known_at}."
+        steps = [("The run has finished." if result.finished else "End the job.") + known]
+    elif verdict.status is Status.INCONCLUSIVE:
+        steps = [verdict.advice] if verdict.kept_by != "validation" else []
+    elif result.finished:
+        steps = ["The run has finished."]
+    else:
+        steps = ["Keep training and scan again, or follow the job with `specstop watch`."]
+    if verdict.position is not None and not verdict.path:
+        steps.append(f"No checkpoint was found here: use the one nearest to that {unit}.")
+    return [" ".join(steps)] if steps else []
+
+
+def yes_no(value: bool) -> str:
+    return "yes" if value else "no"
+
+
+def survey_findings(result: SurveyResult) -> list[str]:
+    lines, count, agreement = [], len(result.matrices), result.agreement
+    if result.default:
+        lines.append(f"The default, {result.default.name}, ranks {result.default.rank} of {count}.")
+    else:
+        lines.append("The default matrix is not among those ranked.")
+    lines.append(
+        f"Verdicts: {agreement.stop} stop, {agreement.continue_} continue, "
+        f"{agreement.inconclusive} inconclusive."
+    )
+    if agreement.stop:
+        lines[-1] += (
+            f" The stops lie at {result.unit}s {span(agreement.earliest, agreement.latest)}, "
+            f"with a median of {agreement.median}."
+        )
+    if result.winner is None:
+        return [*lines, "No matrix gives a verdict, so none wins."]
+    if result.winner is not result.default:
+        lines.append(
+            f"{result.winner.name} wins, but only the default's stops have been tested. Before you "
+            "act on another's, run `specstop backtest` with that --matrix on past runs."
+        )
+    return lines
+
+
+def command(name: str, runs: Sequence[object], options: dict[str, object]) -> str:
+    """A command line with the options that affect results; none of them holds a credential."""
+    words = ["specstop", name, *map(str, runs)]
+    for option, value in options.items():
+        if value not in (None, False) and option not in (
+            "log",
+            "jobs",
+            "scheduler",
+            "device",
+            "progress",
+        ):
+            for each in value if isinstance(value, list | tuple) else [value]:
+                words += [f"--{option.replace('_', '-')}", *([] if each is True else [str(each)])]
+    return shlex.join(words)

@@ -1,1 +1,0 @@
-"""From a checkpoint to a matrix: formats, names, fused tensors and adapters."""

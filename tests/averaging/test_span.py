@@ -1,0 +1,128 @@
+"""The span of a mean, on losses whose shape is planted. A run has 2,400 steps unless said."""
+
+import numpy as np
+import pytest
+
+import specstop
+from specstop.averaging.span import choose_span, members_of
+from specstop.rules.loss import Loss
+from tests.support.planted import losses, paper_run, replay, write_run, write_state
+
+END = 2400
+
+
+def falling(fall, epochs=1, last_rate=1.0):
+    """The log loss falls by `fall` in each quarter. The rate moves over the later half."""
+    t = np.arange(1, 241) / 240
+    rate = np.interp(t, [0.51, 1], [1, last_rate])
+    return np.column_stack([np.round(t * END), t * epochs, 3 * np.exp(-4 * fall * t), rate])
+
+
+def span_of(rows, times=range(100, END + 1, 100), end=None):
+    span = choose_span(replay({}, rows), times, end)
+    members = members_of(span, times)
+    return span.code, members[0], members[-1]
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        (None, ("no_training_record", 2000, END)),
+        (falling(0.19), ("settled", 2000, END)),
+        (falling(0.21), ("still_learning", END, END)),
+        (falling(0.1, last_rate=0.52), ("settled", 2000, END)),
+        (falling(0.1, last_rate=0.48), ("rate_decayed", END, END)),
+        (falling(0.06, epochs=4), ("may_overfit", 800, END)),
+        (falling(0.04, epochs=4), ("settled", 2000, END)),
+        (falling(0.06, epochs=3.8), ("settled", 2000, END)),
+        (falling(0.06, epochs=4, last_rate=0.92), ("may_overfit", 800, END)),
+        (falling(0.06, epochs=4, last_rate=0.88), ("settled", 2000, END)),
+        (losses(12, fall=30), ("still_learning", END, END)),  # steep, and slowing
+    ],
+)
+def test_a_run_that_does_not_memorise(rows, expected):
+    assert span_of(rows) == expected
+
+
+def test_a_loss_that_fell_by_memorising_alone_is_averaged_from_its_start_to_the_stop():
+    rows = losses(12, drop=0.3, fall=0)
+    stop = replay({}, rows).get(Loss).stopped_at
+    assert stop < END / 2
+    assert span_of(rows) == ("memorising", 100, stop // 100 * 100)
+
+
+def test_one_that_was_still_learning_is_averaged_around_the_stop():
+    rows, times = losses(12, drop=0.3, fall=10), range(10, END + 1, 10)
+    stop = replay({}, rows).get(Loss).stopped_at
+    code, first, last = span_of(rows, times)
+    assert code == "memorising"
+    assert (first, last) == pytest.approx((0.6 * stop, 1.5 * stop), abs=10)
+
+
+def test_the_span_ends_before_a_loss_that_blew_up_after_the_stop():
+    rows = losses(12, drop=0.3, fall=10)
+    stop = replay({}, rows).get(Loss).stopped_at
+    rows[rows[:, 0] > 1.2 * stop, 2] *= 500
+    assert span_of(rows, range(10, END + 1, 10))[2] <= 1.2 * stop
+
+
+@pytest.mark.parametrize(("factor", "cut"), [(1.9, False), (2.1, True)])
+def test_that_takes_twice_the_lowest_loss(factor, cut):
+    rows = losses(12, drop=0.3, fall=10)
+    stop = replay({}, rows).get(Loss).stopped_at
+    lowest = rows[rows[:, 0] <= stop, 2][-1] / 2
+    rows[rows[:, 0] > stop, 2] = factor * lowest
+    rows[(rows[:, 0] > stop) & (rows[:, 0] <= 1.3 * stop), 2] = lowest
+    assert (span_of(rows, range(10, END + 1, 10))[2] <= 1.3 * stop) == cut
+
+
+@pytest.mark.parametrize(("share", "first"), [(0.63, 100), (0.53, 800)])
+def test_the_drops_must_explain_over_half_of_the_fall(share, first):
+    rows = losses(8, per_pass=30, drop=0.025, fall=0)  # the fit finds some 95% of such a drop
+    rows[:, 2] *= np.exp(-0.025 * (1 / share - 1) * rows[:, 1])
+    assert span_of(rows)[1] == first
+
+
+def test_the_span_ends_before_a_divergence():
+    rows = falling(0.1)
+    rows[rows[:, 0] > 1550, 2] = np.nan
+    assert span_of(rows) == ("diverged", 1300, 1500)
+
+
+@pytest.mark.parametrize(("ratio", "code"), [(0.85, "settled"), (0.95, "may_overfit")])
+def test_a_loss_has_slowed_if_its_last_fall_is_a_tenth_less(ratio, code):
+    rows = falling(0, epochs=4)
+    rows[:, 2] = np.repeat(np.exp(-np.cumsum([0, 0.1, 0.1, 0.1 * ratio])), 60)
+    rows[:, 1] += 0.5  # so that these steps are no drops at new epochs
+    assert span_of(rows)[0] == code
+
+
+@pytest.mark.parametrize(
+    ("drop", "fall", "expected"),
+    [
+        (0.025, 0, ("may_overfit", 100, END)),
+        (0.025, 0.4, ("may_overfit", 1300, END)),
+        (0.015, 0, ("settled", 2000, END)),
+    ],
+)
+def test_drops_too_weak_for_a_stop_widen_the_span(drop, fall, expected):
+    assert span_of(losses(6, per_pass=40, drop=drop, fall=fall)) == expected
+
+
+def test_a_given_end_is_judged_by_the_loss_up_to_it():
+    rows = falling(0.1)
+    rows[rows[:, 0] > 1000, 3] = 0
+    assert span_of(rows, end=1000) == ("settled", 900, 1000)
+
+
+def test_with_no_checkpoint_in_the_span_the_nearest_stands_alone():
+    assert span_of(losses(12, drop=0.3, fall=0), [2200, END]) == ("memorising", 2200, 2200)
+
+
+@pytest.mark.parametrize(
+    ("last_rate", "planned", "offered"), [(1, END, True), (0.1, END, False), (1, 2 * END, False)]
+)
+def test_scan_offers_a_mean_at_the_end_where_it_should_help(last_rate, planned, offered, tmp_path):
+    write_run(tmp_path, paper_run(range(1, 13), size=32))
+    write_state(tmp_path, falling(0.01, 12, last_rate), global_step=END, max_steps=planned)
+    assert specstop.scan(tmp_path, rule="loss").worth_averaging is offered

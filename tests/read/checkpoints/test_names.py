@@ -1,0 +1,123 @@
+import re
+import shlex
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import specstop
+from specstop.errors import RunError
+from specstop.read.checkpoints.discovery import find_run
+from specstop.read.checkpoints.numbering import arrange, from_name
+from specstop.read.storage import locate
+from specstop.runs.options import ReadOptions
+from tests.support.planted import paper_run, write_checkpoint, write_run
+
+
+def found(names, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        for name in names:
+            Path(folder, name).touch()
+        return [
+            c for c in find_run(locate(folder), ReadOptions(**options)).candidates if c.numbered
+        ]
+
+
+def positions(names):
+    return sorted(place.position for place in arrange([c.counters for c in found(names)])[1])
+
+
+SPELLINGS = [
+    "{}".format,
+    "{:09}".format,
+    "{:,}".format,
+    "{:_}".format,
+    lambda n: f"{n:,}".replace(",", "."),
+    lambda n: f"{n:,}".replace(",", " "),
+    lambda n: f"{n / 1000:g}k",
+    lambda n: f"{n / 1000:g}K".replace(".", ","),
+    lambda n: f"{n / 1000:g}k".replace(".", "k").removesuffix("k" if n % 1000 else "_"),
+    lambda n: f"{n / 1e6:g}M",
+    lambda n: f"{n:.3e}",
+]
+
+
+@settings(max_examples=150)
+@given(
+    st.sets(st.integers(1, 4000), min_size=2, max_size=5),
+    st.sampled_from(SPELLINGS),
+    st.sampled_from(["step_{}.pt", "model-step={}-loss0.43.pt", "gpt2_iter{}.pt"]),
+)
+def test_a_number_is_read_whole_or_refused(counts, spell, pattern):
+    steps = sorted(500 * count for count in counts)
+    try:
+        assert positions([pattern.format(spell(step)) for step in steps]) == steps
+    except RunError as error:
+        assert "more than one way" in error.message
+
+
+def test_the_common_abbreviations_are_read():
+    names = [
+        "step_500.pt",
+        "step_1,000.pt",
+        "step_2.5k.pt",
+        "step_10K.pt",
+        "step_1M.pt",
+        "step_2e6.pt",
+    ]
+    assert positions(names) == [500, 1000, 2500, 10_000, 10**6, 2 * 10**6]
+
+
+def test_steps_that_start_again_follow_their_epoch():
+    names = ["epoch_1_step_500", "epoch_1_step_900", "epoch_2_step_250", "epoch_2_step_750"]
+    times = [place.time for place in arrange([from_name(name) for name in names])[1]]
+    assert times == sorted(set(times))
+
+
+@pytest.mark.parametrize("copy", ["epoch_{}-v1", "epoch_{} (1)", "epoch_{} copy", "epoch_{}_avg"])
+def test_copies_and_averages_make_no_second_run(copy, tmp_path):
+    write_run(tmp_path, paper_run(range(1, 6), 16))
+    for epoch in (2, 3):
+        (tmp_path / f"{copy.format(epoch)}.safetensors").hardlink_to(
+            tmp_path / f"epoch_{epoch}.safetensors"
+        )
+    assert [row.path for row in specstop.scan(tmp_path)] == [
+        f"epoch_{e}.safetensors" for e in range(1, 6)
+    ]
+
+
+@settings(max_examples=80)
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(["", "a_", "a_b_", "it's ", "[x]", "run\u3000"]),
+            st.sampled_from(["", "_b", "_big", "-*x"]),
+        ),
+        min_size=2,
+        max_size=3,
+        unique=True,
+    )
+)
+def test_every_glob_that_is_offered_works_when_pasted(shapes):
+    series = [[f"{before}epoch_{n}{after}.pt" for n in (1, 2, 10)] for before, after in shapes]
+    names = [name for own in series for name in own]
+    try:
+        found(names)
+    except RunError as error:
+        offered = [
+            shlex.split(text)[0] for text in re.findall(r"--glob (.+) \(3 ch", error.message)
+        ]
+        assume(len(offered) == len(series))
+        assert {frozenset(c.path for c in found(names, glob=glob)) for glob in offered} == set(
+            map(frozenset, series)
+        )
+        assert "take all" not in error.hint
+
+
+def test_a_deep_run_is_found_and_a_wide_space_survives_a_hint(tmp_path, command):
+    for name in ("a\u3000b", "c"):
+        for epoch, values in paper_run([1, 2], 16).items():
+            write_checkpoint(tmp_path.joinpath(*"x" * 12, name), epoch, values)
+    assert "a\u3000b" in command("scan", tmp_path, status=2).stderr
