@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from specstop.naming.targets import Target
+from specstop.options import Settings
 from specstop.read.checkpoints.numbering import Counters
 from specstop.rules.replay import Replay
 from specstop.rules.verdict import Verdict
 from specstop.run.ledger import History
 from specstop.run.reading import Snapshot
 from specstop.run.record import TrainingRecord
-from specstop.settings import Settings
 from specstop.spectral.spectrum import Floats, eigenvalues
 
 Draw = Callable[[], Floats]

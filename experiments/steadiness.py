@@ -10,11 +10,11 @@ import numpy as np
 
 import specstop
 from specstop.naming.targets import Target
+from specstop.options import Settings
 from specstop.read.checkpoints.numbering import Counters
 from specstop.rules.replay import Replay
 from specstop.run.ledger import History
 from specstop.run.reading import Snapshot
-from specstop.settings import Settings
 
 WITHIN = 0.25
 DRAWS = 5

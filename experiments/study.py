@@ -20,11 +20,11 @@ import specstop
 from experiments.config import HERE, LOGS, SAMPLE, Config, configurations
 from experiments.train import DATA, train
 from specstop.naming.targets import Target
+from specstop.options import Settings
 from specstop.read.checkpoints.numbering import Counters
 from specstop.rules.replay import Replay
 from specstop.run.ledger import History
 from specstop.run.reading import Snapshot
-from specstop.settings import Settings
 from specstop.spectral.spectrum import eigenvalues
 
 

@@ -12,10 +12,10 @@ import numpy as np
 
 from experiments import healthy_logs
 from experiments.config import HERE
+from specstop.options import Settings
 from specstop.rules.replay import Replay
 from specstop.run.ledger import History
 from specstop.run.record import TrainingRecord
-from specstop.settings import Settings
 
 REFERENCE = HERE.parent.parent / "shared" / "healthy.py"
 COUNTS = HERE / "wrong_stops.csv"

@@ -26,6 +26,7 @@ from specstop.version import __version__ as __version__
 if TYPE_CHECKING:
     from specstop.commands.average import AverageResult, average
     from specstop.commands.backtest import BacktestResult, backtest
+    from specstop.commands.calibrate import Calibration, calibrate_c
     from specstop.commands.compare import CompareResult, compare
     from specstop.commands.diff import DiffResult, diff
     from specstop.commands.fit import fit, fit_matrix
@@ -37,7 +38,6 @@ if TYPE_CHECKING:
     from specstop.commands.watch import watch
     from specstop.live.monitor import Monitor
     from specstop.rules.verdict import Status, Verdict
-    from specstop.spectral.calibration import Calibration, calibrate_c
     from specstop.spectral.tail import TailFit
 
 __all__ = [
@@ -95,7 +95,7 @@ _HOMES = {
     "commands.watch": ("watch",),
     "commands.report": ("report",),
     "rules.verdict": ("Status", "Verdict"),
-    "spectral.calibration": ("Calibration", "calibrate_c"),
+    "commands.calibrate": ("Calibration", "calibrate_c"),
     "spectral.tail": ("TailFit",),
 }
 

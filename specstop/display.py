@@ -1,7 +1,8 @@
 """What results can do in a notebook. The renderers are loaded only when one is asked for."""
 
+from collections.abc import Iterable
 from importlib import import_module
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -9,6 +10,11 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 NOTEBOOK = "specstop.views.notebook"
+
+
+def view_for(result: Any) -> Any:
+    """The module of `specstop.views` that shows a result."""
+    return import_module(f"specstop.views.{result._view}")
 
 
 class Displayed:
@@ -27,6 +33,10 @@ class Displayed:
 
 class Results(Displayed, list[T], Generic[T]):
     """A list of results, which shows itself as one."""
+
+    def __init__(self, results: Iterable[T], view: str) -> None:
+        super().__init__(results)
+        self._view = view
 
     def __repr__(self) -> str:
         more = f", and {len(self) - 1} more" if self[1:] else ""

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from specstop.analysis.options import Options
 from specstop.analysis.spectra import Spectra
 from specstop.errors import CheckpointError, MatrixError, SpecstopError
 from specstop.naming.targets import Target, choose
+from specstop.options import Options
 from specstop.read.checkpoints.discovery import Run, SeveralRunsError, find_run
 from specstop.read.checkpoints.saved import SavedCheckpoint
 from specstop.read.logs.trainer_logs import TrainerLogs, beside_run, resumed
@@ -37,7 +37,7 @@ class CheckpointSpectra(Spectra):
         try:
             run = find_run(self.location, self.options.read)
         except SeveralRunsError as error:
-            if not (joined := resumed(error.runs, TrainerLogs(self.options.record))):
+            if not (joined := resumed(error.runs, TrainerLogs(self.options.logs))):
                 raise
             run = joined
         if growing:
@@ -67,7 +67,7 @@ class CheckpointSpectra(Spectra):
         return beside_run(self.run, history, growing) if self.run else []
 
     def training_record(self, found: TrainingRecord) -> TrainingRecord:
-        if not len(found) and len(self.log.record) and not self.options.record.files:
+        if not len(found) and len(self.log.record) and not self.options.logs.metrics:
             return self.log.record
         self.log.keep(found)
         return found

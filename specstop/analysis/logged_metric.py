@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from specstop.errors import MetricsError
+from specstop.hints import flag, say
 from specstop.read.logs.alignment import Alignment
 from specstop.read.logs.meanings import NoSuchColumnError, find_metric, higher_is_better
 from specstop.read.logs.trainer_logs import TrainerLogs
@@ -42,7 +43,9 @@ def load_metric(
     trainer_logs: TrainerLogs, run: object, history: History, notes: list[str]
 ) -> LoggedMetric:
     options = trainer_logs.options
-    lacking = NoSuchColumnError(f"{run} has no log of metrics.", "pass --metrics FILE.")
+    lacking = NoSuchColumnError(
+        f"{run} has no log of metrics.", say("pass {}.", flag("metrics", "FILE"))
+    )
     for index, (alignment, group) in enumerate(trainer_logs.aligned(history, notes)):
         table = alignment.log.table
         if name := find_metric(table, options.metric):
@@ -51,7 +54,7 @@ def load_metric(
             offered = ", ".join(sorted(table.columns, key=_unlikely)[:15])
             lacking = NoSuchColumnError(
                 f"{table.source} has no values for {options.metric or 'a validation loss'}.",
-                f"pass --metric with one of: {offered or 'none found'}.",
+                say("pass {} with one of: {}.", flag("metric"), offered or "none found"),
             )
         if trainer_logs.is_given(group) and "loss" not in alignment.log.used:
             raise MetricsError(lacking.message, lacking.hint)
@@ -61,7 +64,8 @@ def load_metric(
     metric = metric_in(alignment, name, options.metric_goal)
     if np.isnan(metric.values).all():
         raise MetricsError(
-            f"{table.source} has no finite value of {name}.", "pick another --metric."
+            f"{table.source} has no finite value of {name}.",
+            say("pick another {}.", flag("metric")),
         )
     positions = [checkpoint.at for checkpoint in history.checkpoints]
     offset = history.offset
@@ -71,7 +75,7 @@ def load_metric(
         first, last = metric.times[[0, -1]] - offset
         raise MetricsError(
             f"{table.source} covers {history.unit}s {first:g} to {last:g}, and no checkpoint.",
-            "give --metrics the file of this run.",
+            say("give {} the file of this run.", flag("metrics")),
         )
     notes += alignment.notes
     return LoggedMetric(alignment, metric, offset)

@@ -1,9 +1,9 @@
 """The eigenvalues of a torch module in memory, as a run of one checkpoint."""
 
-from specstop.analysis.options import Options
 from specstop.analysis.spectra import Spectra
 from specstop.errors import OptionError
-from specstop.keywords import Module
+from specstop.hints import flag, named, say
+from specstop.options import Module, Options
 from specstop.read.checkpoints.numbering import Counters
 from specstop.read.checkpoints.saved import SavedCheckpoint
 from specstop.read.request import Request
@@ -18,7 +18,8 @@ class ModuleSpectra(Spectra):
         super().__init__(Location(type(module).__name__), request, options)
         if options.work.scheduler or options.work.log:
             raise OptionError(
-                "--scheduler and --log need files.", "save the model, and give its path."
+                say("{} and {} need files.", flag("scheduler"), named("log")),
+                "save the model, and give its path.",
             )
         self._module = module
 

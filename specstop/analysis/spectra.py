@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from contextlib import suppress
 
-from specstop.analysis.options import Options
 from specstop.errors import CheckpointError, LogError, MatrixError, OptionError
+from specstop.hints import flag, say
 from specstop.naming.targets import Target, choose
+from specstop.options import Options
 from specstop.read.checkpoints.discovery import NoCheckpointsError, Run
 from specstop.read.logs.trainer_logs import beside_log
 from specstop.read.request import Request
@@ -84,7 +85,9 @@ class LoggedSpectra(Spectra):
     def __init__(self, location: Location, request: Request, options: Options) -> None:
         super().__init__(location, request, options)
         if (own := options.work.log) and locate(own).identity() != location.identity():
-            raise OptionError(f"{location} is a spectrum log already.", "leave out --log.")
+            raise OptionError(
+                f"{location} is a spectrum log already.", say("leave out {}.", flag("log"))
+            )
 
     def refresh(self, growing: bool) -> None:
         seen, self.log = len(self._logged()), SpectrumLog.read(self.location)
@@ -118,4 +121,4 @@ class LoggedSpectra(Spectra):
         return beside_log(self.location)
 
     def training_record(self, found: TrainingRecord) -> TrainingRecord:
-        return self.log.record if len(self.log.record) and not self.options.record.files else found
+        return self.log.record if len(self.log.record) and not self.options.logs.metrics else found

@@ -14,6 +14,7 @@ import numpy as np
 
 from specstop.averaging.mean import Member, Planned, not_finite, plan_mean
 from specstop.errors import CheckpointError
+from specstop.hints import flag, say
 from specstop.read.formats.tensor import as_bits
 from specstop.read.weights import lora
 
@@ -51,7 +52,11 @@ def is_joined(members: Sequence[Member], configs: Sequence[Mapping[str, Any]]) -
         for name in (name for name in SCALES if own.get(name) != config.get(name)):
             raise CheckpointError(
                 f"{member.path} and {last.path} differ in their adapter's {name}.",
-                "average checkpoints of one training: narrow the span with --start and --end.",
+                say(
+                    "average checkpoints of one training: narrow the span with {} and {}.",
+                    flag("start"),
+                    flag("end"),
+                ),
             )
     return True
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from specstop.errors import CheckpointError
+from specstop.options import ReadOptions
 from specstop.read.checkpoints.saved import AVERAGED, SHARD, SHARD_INDEX, SavedCheckpoint
 from specstop.read.formats import nesting, safetensors, sharded, torch_save
 from specstop.read.formats.archive import Archive
@@ -14,7 +15,6 @@ from specstop.read.formats.tensor import Files, Tensor, Window, parsing
 from specstop.read.formats.torch_save import View, view_of
 from specstop.read.formats.unpickler import mapping, unpickle
 from specstop.read.weights.loading import read_saved
-from specstop.runs.options import ReadOptions
 
 TRAINER_STATE = re.compile(
     r"(?<![a-z])(opt|optim(i[sz]er)?s?|sched(uler)?s?|scaler|amp|rng|random|loops|callbacks"

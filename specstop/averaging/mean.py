@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from specstop.errors import CheckpointError
+from specstop.hints import flag, say
 from specstop.read.formats.tensor import FLOATS, Tensor, as_bits, as_numbers, parsing
 from specstop.read.weights.loading import about
 from specstop.read.weights.refusals import FULL_PRECISION, QUANTISED
@@ -58,7 +59,11 @@ def check_alike(members: Sequence[Member]) -> None:
             has, lacks = (member, last) if key in member.tensors else (last, member)
             raise CheckpointError(
                 f"{lacks.path} has no tensor {key!r}, which {has.path} has.",
-                "average checkpoints of one model: narrow the span with --start and --end.",
+                say(
+                    "average checkpoints of one model: narrow the span with {} and {}.",
+                    flag("start"),
+                    flag("end"),
+                ),
             )
         for key, tensor in member.tensors.items():
             _check_plain(member.path, key, tensor, alone=len(members) == 1)
@@ -67,7 +72,11 @@ def check_alike(members: Sequence[Member]) -> None:
                 raise CheckpointError(
                     f"{key!r} is {tensor.dtype} {tensor.shape} in {member.path}, and "
                     f"{other.dtype} {other.shape} in {last.path}.",
-                    "average checkpoints of one model: narrow the span with --start and --end.",
+                    say(
+                        "average checkpoints of one model: narrow the span with {} and {}.",
+                        flag("start"),
+                        flag("end"),
+                    ),
                 )
 
 
@@ -134,5 +143,5 @@ def _mask(members: Sequence[Member], key: str, start: int, stop: int) -> Floats:
 def not_finite(path: str, key: str) -> CheckpointError:
     return CheckpointError(
         f"{path} holds NaN or infinite values in {key!r}.",
-        "leave it out of the span with --start or --end.",
+        say("leave it out of the span with {} or {}.", flag("start"), flag("end")),
     )

@@ -20,7 +20,7 @@ from specstop.averaging.mean import Member, Piece, Planned, check_alike, plan_me
 from specstop.averaging.side_files import side_files
 from specstop.errors import OutputError
 from specstop.execution.resources import keep_heap_warm, usable_cores
-from specstop.keywords import Progress
+from specstop.options import Progress, ReadOptions
 from specstop.read.checkpoints.numbering import SUFFIX
 from specstop.read.checkpoints.saved import MEAN_RECORD, SavedCheckpoint
 from specstop.read.formats.safetensors import header_of
@@ -28,7 +28,6 @@ from specstop.read.formats.tensor import CODES, MEAN_MARK, SharedFiles
 from specstop.read.formats.torch_write import write_torch
 from specstop.read.storage import URL
 from specstop.read.weights.loading import about, read_config, side_file
-from specstop.runs.options import ReadOptions
 
 MOST_THREADS = 6  # memory grows with them, and the disk soon sets the pace
 MOST_OPEN = 128  # files, over all threads

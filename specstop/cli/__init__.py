@@ -1,1 +1,1 @@
-"""One file a command: options in, one call, one rendering."""
+"""The command line. No module here imports a numerical library until a command runs."""

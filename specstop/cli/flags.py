@@ -1,16 +1,16 @@
-"""The flags of the commands, and their help in groups."""
+"""Flags, made from `specstop.options`, and their help in groups."""
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import click
 
-from specstop.errors import OptionError
-from specstop.keywords import GROUPS, Keyword, keywords
+from specstop.hints import named
+from specstop.options import FIELDS, HEADINGS, OUTPUT, OWN, TAKEN_BY, as_tuple, help_of
 
 F = TypeVar("F", bound=Callable[..., Any])
-OWN, OUTPUT = "Options", "Output"
 
 
 class Option(click.Option):
@@ -25,71 +25,54 @@ class Command(click.Command):
         for param in self.get_params(ctx):
             if isinstance(param, click.Option) and (record := param.get_help_record(ctx)):
                 groups[getattr(param, "heading", OWN)].append(record)
-        for heading in dict.fromkeys([OWN, OUTPUT, *(str(group.__doc__) for group in GROUPS)]):
+        for heading in HEADINGS:
             if groups[heading]:
                 with formatter.section(heading):
                     formatter.write_dl(groups[heading])
 
 
 def command(
-    short_help: str, *examples: str, name: str | None = None
+    function: str, short_help: str, *examples: str, plots: bool = True
 ) -> Callable[[Callable[..., Any]], click.Command]:
-    epilog = "\b\nExample:\n" + "\n".join(f"  specstop {line}" for line in examples)
-    return click.command(name, Command, short_help=short_help, epilog=epilog)
+    """A command with a flag for each option of the Python function of this name."""
+    plot = "Draw the figure to a .png, .svg or .pdf file."
+    flags = [
+        Option(["--json", "as_json"], heading=OUTPUT, is_flag=True, help="Print JSON."),
+        Option(["--csv", "as_csv"], heading=OUTPUT, is_flag=True, help="Print CSV."),
+        *([Option(["--plot"], heading=OUTPUT, metavar="FILE", help=plot)] if plots else []),
+        *(_flag(name) for name in TAKEN_BY[function].split() if name != "progress"),
+    ]
+
+    def decorate(run: Callable[..., Any]) -> click.Command:
+        epilog = "\b\nExample:\n" + "\n".join(f"  specstop {line}" for line in examples)
+        name = examples[0].split()[0]
+        made = click.command(name, Command, short_help=short_help, epilog=epilog)(run)
+        made.params += flags
+        return made
+
+    return decorate
 
 
-def option(flag: str, metavar: str, help: str, **more: Any) -> Callable[[F], F]:
+def _flag(name: str) -> Option:
     """Left out, its value is None, and the function's own default applies."""
-    name = more.pop("name", flag[2:].replace("-", "_"))
-    more |= {"metavar": metavar} if metavar else {"is_flag": True}
-    return click.option(flag, name, cls=Option, help=help, **more)
+    declared = FIELDS[name].metadata["declared"]
+    make = partial(Option, [str(named(name)), name], heading=declared.heading, help=help_of(name))
+    if not declared.metavar:
+        return make(is_flag=True)
 
+    def parse(ctx: click.Context, param: click.Parameter, given: Any) -> Any:
+        words, kind = as_tuple(given), click.types.convert_type(declared.parse)
+        if declared.metavar == "LIST":
+            words = tuple(word for text in words for word in text.split(","))
+        values = tuple(kind(word, param, ctx) for word in words)
+        return values if declared.repeated else next(iter(values), None)
 
-def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
-    def apply(function: F) -> F:
-        for decorator in reversed(decorators):
-            function = decorator(function)
-        return function
-
-    return apply
-
-
-def shared(declared: type) -> Callable[[F], F]:
-    """A flag for each keyword of one of the declarations in `specstop.keywords`."""
-    return _together(*(_flag(keyword) for keyword in keywords(declared) if keyword.flag))
-
-
-def _flag(keyword: Keyword) -> Callable[[F], F]:
-    flag = keyword.flag
-    assert flag
-    more: dict[str, Any] = {"heading": keyword.heading, "multiple": flag.repeated}
-    if flag.metavar:
-        more["type"] = click.Choice(flag.choices) if flag.choices else flag.parse
-    if keyword.name == "x_min":
-        more["callback"] = _x_min
-    return option("--" + keyword.name.replace("_", "-"), flag.metavar, keyword.help, **more)
-
-
-def _x_min(ctx: click.Context, param: click.Parameter, text: str | None) -> float | str | None:
-    if text is None or text.lower() == "auto":
-        return text and "auto"
-    try:
-        return float(text)
-    except ValueError:
-        raise OptionError(f"--x-min is {text!r}.", "give a number above 0, or auto.") from None
+    return make(metavar=declared.metavar, multiple=declared.repeated, callback=parse)
 
 
 def matrix(patterns: bool = False) -> Callable[[F], F]:
-    more = " * matches several." * patterns
-    return option(
-        "--matrix",
-        "NAME",
-        f"A name or tensor key.{more} [default: the first V that trains, as en.0.s.a.v]",
+    several = " * matches several." if patterns else ""
+    default = "[default: the first V that trains, as en.0.s.a.v]"
+    return click.option(
+        "--matrix", metavar="NAME", help=f"A name or tensor key.{several} {default}"
     )
-
-
-formats = _together(
-    option("--json", "", "Print JSON.", name="as_json", heading=OUTPUT),
-    option("--csv", "", "Print CSV.", name="as_csv", heading=OUTPUT),
-)
-plot = option("--plot", "FILE", "Draw the figure to a .png, .svg or .pdf file.", heading=OUTPUT)

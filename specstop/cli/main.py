@@ -1,4 +1,4 @@
-"""The `specstop` command. No module of `cli` imports a numerical library until it runs."""
+"""The `specstop` command."""
 
 import gc
 import io
@@ -8,20 +8,21 @@ from typing import Any
 
 import click
 
-from specstop.cli.average import average
-from specstop.cli.backtest import backtest
-from specstop.cli.calibrate import calibrate
-from specstop.cli.compare import compare
-from specstop.cli.diff import diff
-from specstop.cli.fit import fit
-from specstop.cli.matrices import matrices
+from specstop.cli.commands import (
+    average,
+    backtest,
+    calibrate,
+    compare,
+    diff,
+    fit,
+    matrices,
+    report,
+    scan,
+    survey,
+)
 from specstop.cli.printing import tell
-from specstop.cli.report import report
-from specstop.cli.scan import scan
-from specstop.cli.survey import survey
 from specstop.cli.watch import watch
 from specstop.errors import SpecstopError
-from specstop.keywords import hints_name_flags
 from specstop.version import __version__
 
 ERROR, INTERRUPTED = 2, 130
@@ -71,8 +72,6 @@ class Specstop(click.Group):
 @click.pass_context
 def cli(ctx: click.Context) -> None:
     """When to stop training a Transformer, from one attention matrix and the training loss."""
-    token = hints_name_flags.set(True)
-    ctx.call_on_close(lambda: hints_name_flags.reset(token))
     if os.environ.get("NO_COLOR"):
         ctx.color = False
 

@@ -2,59 +2,57 @@
 
 import io
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any, TypeVar
 
 import click
 
-from specstop.errors import OptionError, OutputError
+from specstop.display import view_for
+from specstop.errors import OutputError
+from specstop.hints import for_shell
+from specstop.options import exclusive
 from specstop.views.text import labelled
 
-if TYPE_CHECKING:
-    from specstop.commands.results import FitResult
-
-LISTED_SKIPS = 10
+T = TypeVar("T")
 
 
-def given(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value not in (None, ())}
+class Invocation:
+    """One use of a command. It checks the options of its output before any work is done."""
 
-
-class Output:
-    """Takes the output options from a command's options and checks them before any work."""
-
-    def __init__(self, options: dict[str, Any]) -> None:
-        self.json, self.csv = options.pop("as_json"), options.pop("as_csv")
-        self.plot: str | None = options.pop("plot", None)
+    def __init__(self, given: dict[str, Any]) -> None:
+        self.options = {name: value for name, value in given.items() if value not in (None, ())}
+        self.json, self.csv = self.options.pop("as_json"), self.options.pop("as_csv")
+        self.plot: str | None = self.options.pop("plot", None)
         if self.json and self.csv:
-            raise OptionError("--json and --csv exclude each other.", "choose one.")
+            raise exclusive("--json", "--csv")
         if self.plot is not None:
             from specstop.views.output import FIGURES, check_output
 
             check_output(self.plot, FIGURES)
 
-    def show(
-        self,
-        lines: Callable[[], list[str]],
-        document: Callable[[], dict[str, Any]],
-        rows: Callable[[], Iterable[dict[str, object]]],
-    ) -> None:
-        from specstop.views import documents, spreadsheet
+    def call(self, function: Callable[..., T], *args: Any, doing: str = "Reading checkpoints") -> T:
+        with progress_bar(doing) as progress:
+            return function(*args, progress=progress, **self.options)
 
+    def show(self, result: Any, text: Callable[..., list[str]] | None = None, **more: Any) -> None:
+        """`text` is given the view's `lines`, to call them its own way. `more` joins the JSON."""
+        from specstop.views import machine
+
+        view = view_for(result)
+        for notice in view.notices(result):
+            tell("warning", notice)
         if self.json:
-            emit(documents.dumps(document()) + "\n")
+            emit(machine.as_json(view.document(result) | more) + "\n")
         elif self.csv:
-            emit(spreadsheet.dumps(rows()))
+            emit(machine.as_csv(view.rows(result)))
         else:
-            emit("\n".join(lines()) + "\n")
-
-    def draw(self, result: object) -> None:
+            emit("\n".join(text(view.lines) if text else view.lines(result)) + "\n")
         if self.plot:
             from specstop.views.figures.style import save
-            from specstop.views.notebook import drawing
 
-            save(drawing(result), self.plot)
+            save(partial(view.figure, result), self.plot)
 
 
 def emit(text: str) -> None:
@@ -70,27 +68,7 @@ def emit(text: str) -> None:
 
 
 def tell(label: str, text: str) -> None:
-    click.echo(labelled(label, text), err=True)
-
-
-def skips(results: "Sequence[FitResult]") -> list[str]:
-    """The skipped files of some results, each once."""
-    lines = list(
-        dict.fromkeys(f"Skipped {s.path}: it {s.reason}." for r in results for s in r.skipped)
-    )
-    if len(lines) > LISTED_SKIPS:
-        lines[LISTED_SKIPS:] = [f"Skipped {len(lines) - LISTED_SKIPS} more; --json lists them all."]
-    return lines
-
-
-def notices(results: "Sequence[FitResult]") -> list[str]:
-    """Their skipped files, then their warnings, each once."""
-    return skips(results) + list(dict.fromkeys(w for result in results for w in result.warnings))
-
-
-def warn(texts: Iterable[str]) -> None:
-    for text in texts:
-        tell("warning", text)
+    click.echo(labelled(label, for_shell(text)), err=True)
 
 
 @contextmanager

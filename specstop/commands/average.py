@@ -2,15 +2,15 @@
 
 import os
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Any
 
-from specstop.analysis.options import Options
 from specstop.averaging.draft import check_free
 from specstop.averaging.span import Span, choose_span, members_of
 from specstop.averaging.write import Input, Recipe, write_mean
 from specstop.commands.run_summary import readable
 from specstop.errors import OptionError, RunError
-from specstop.keywords import AverageOptions, PathLike, public
+from specstop.hints import flag, named, say
+from specstop.options import Options, PathLike, ReadOptions, public
 from specstop.read.checkpoints.discovery import find_run
 from specstop.read.checkpoints.numbering import arrange
 from specstop.read.reader import Source
@@ -20,14 +20,14 @@ from specstop.rules.keep import best_by_metric
 from specstop.rules.loss_curve import EPSILON
 from specstop.rules.replay import Replay
 from specstop.run.ledger import History, Save
-from specstop.runs.options import ReadOptions
-from specstop.settings import check_count
 from specstop.version import __version__
 
 
 @dataclass(frozen=True, repr=False)
 class AverageResult:
     """`start` and `end` are positions, both included. `checkpoints` are paths from `run`."""
+
+    _view = "average"
 
     run: str
     unit: str
@@ -44,25 +44,22 @@ class AverageResult:
         return f"<AverageResult of {self.run!r}: {span}>"
 
 
-@public
+@public("average")
 def average(
     run: PathLike = ".",
     output: PathLike | None = None,
-    *,
-    start: int | None = None,
-    end: int | None = None,
-    dry_run: bool = False,
-    **options: Unpack[AverageOptions],
+    **options: Any,
 ) -> AverageResult:
     """Write the mean of a span of a run's checkpoints to `output`, which must not exist.
 
     The training loss picks the span, unless `start` or `end` do. `dry_run` writes nothing.
     """
+    checked = Options.of({**options, "rule": "loss"})
+    start, end, dry_run = checked.own.start, checked.own.end, checked.own.dry_run
     _check(output, start, end, dry_run)
     target = None if dry_run or output is None else os.path.expanduser(output)
     if target:
         check_free(target)
-    checked = Options.of({**options, "rule": "loss"})
     source = Source(run, Request(record=True, sampled=True), checked).refresh()
     (history,), _ = readable(source)
     span = _span(history, start, end)
@@ -70,7 +67,10 @@ def average(
     if target and not saves:
         raise RunError(
             f"{source.location} has a record of the training, and no checkpoints to average.",
-            "give the folder of the checkpoints, or pass --dry-run for the span alone.",
+            say(
+                "give the folder of the checkpoints, or pass {} for the span alone.",
+                flag("dry_run"),
+            ),
         )
     first, last = _positions(history, span, saves)
     found = source.spectra.run
@@ -90,12 +90,14 @@ def average(
 
 def _check(output: PathLike | None, start: int | None, end: int | None, dry_run: bool) -> None:
     if not dry_run and not str(output or "").strip():
-        raise OptionError("there is nowhere to write the mean.", "pass --output OUT, or --dry-run.")
-    for flag, position in (("--start", start), ("--end", end)):
-        if position is not None:
-            check_count(flag, position, least=0)
+        raise OptionError(
+            "there is nowhere to write the mean.",
+            say("pass {}, or {}.", flag("output", "OUT"), flag("dry_run")),
+        )
     if start is not None and end is not None and start > end:
-        raise OptionError(f"--start is {start}, which is after --end.", "swap the two.")
+        raise OptionError(
+            say("{} is {}, which is after {}.", named("start"), start, flag("end")), "swap the two."
+        )
 
 
 def _span(history: History, start: int | None, end: int | None) -> Span:
@@ -124,7 +126,14 @@ def _members(history: History, span: Span, source: Source, asked: bool) -> list[
         first, last = (round(saves[i].time - history.offset) for i in (0, -1))
         raise OptionError(
             f"{source.location} has no checkpoint in that span.",
-            f"give --start and --end in {history.unit}s, from {first} to {last}.",
+            say(
+                "give {} and {} in {}s, from {} to {}.",
+                flag("start"),
+                flag("end"),
+                history.unit,
+                first,
+                last,
+            ),
         )
     times = members_of(span, [save.time for save in saves])
     return [save for save in saves if save.time in times]

@@ -3,25 +3,24 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Unpack
+from typing import Any
 
 import numpy as np
 
 from specstop.analysis.logged_metric import LoggedMetric, load_metric
-from specstop.analysis.options import Options
 from specstop.backtesting.baselines import FinishedRun
 from specstop.backtesting.trials import Summary, Trial, summarise, trials
 from specstop.commands.run_summary import readable, summarise_run
 from specstop.display import Displayed
 from specstop.errors import MetricsError, OptionError
-from specstop.keywords import BacktestOptions, PathLike, public
+from specstop.hints import flag, named, say
 from specstop.naming.targets import MatrixInfo
+from specstop.options import Options, PathLike, Settings, public
 from specstop.read.reader import Source
 from specstop.read.request import Request
 from specstop.rules.phases import MIN_CHECKPOINTS
 from specstop.run.ledger import History
 from specstop.run.record import PASSES
-from specstop.settings import Settings
 
 OVERFITS = 0.1
 FEW = 4
@@ -45,6 +44,8 @@ class RunTrials:
 
 @dataclass(frozen=True, repr=False)
 class BacktestResult(Displayed):
+    _view = "backtest"
+
     settings: Settings
     patience: int
     runs: tuple[RunTrials, ...]
@@ -55,11 +56,11 @@ class BacktestResult(Displayed):
         return f"<BacktestResult of {len(self.runs)} runs>"
 
 
-@public
+@public("backtest")
 def backtest(
     runs: PathLike | Iterable[PathLike],
     matrix: str | None = None,
-    **options: Unpack[BacktestOptions],
+    **options: Any,
 ) -> BacktestResult:
     """Regret and saving of each rule and baseline, in hindsight and live, on runs or logs."""
     checked, request = Options.of(options), Request.of_one(matrix, "backtest").with_record()
@@ -99,9 +100,13 @@ def several(runs: PathLike | Iterable[PathLike], options: Options) -> list[PathL
     paths = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
     if not paths:
         raise OptionError("there is no run.", "give one or more runs or logs.")
-    if len(paths) > 1 and (options.record.files or options.work.log):
+    if len(paths) > 1 and (options.logs.metrics or options.work.log):
         raise OptionError(
-            "--metrics and --log each belong to one run, and there are several.",
+            say(
+                "{} and {} each belong to one run, and there are several.",
+                flag("metrics"),
+                named("log"),
+            ),
             "keep a metrics.csv in each run, or NAME.csv beside each NAME.jsonl.",
         )
     return paths
@@ -114,7 +119,7 @@ def _finished_run(history: History, metrics: LoggedMetric, notes: list[str]) -> 
         raise MetricsError(
             f"{metrics.alignment.source} has a best {name} of {metrics.best:g}, and regret is a "
             "ratio.",
-            "pick a positive metric with --metric.",
+            say("pick a positive metric with {}.", flag("metric")),
         )
     series, record = metrics.alignment.series(name), history.record
     saved = [*(checkpoint.at for checkpoint in history.checkpoints), *history.not_finite]

@@ -2,26 +2,27 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Any
 
-from specstop.analysis.options import Options
 from specstop.commands.backtest import several
 from specstop.commands.results import ScanResult
 from specstop.commands.scan import scan
 from specstop.display import Displayed
-from specstop.keywords import PathLike, ScanOptions, public
+from specstop.options import Options, PathLike, public
 from specstop.read.request import Request
 
 
 @dataclass(frozen=True)
 class CompareResult(Displayed):
+    _view = "compare"
+
     runs: tuple[ScanResult, ...]
     warnings: tuple[str, ...]  # about comparing them; each run has its own too
 
 
-@public
+@public("compare")
 def compare(
-    runs: PathLike | Iterable[PathLike], matrix: str | None = None, **options: Unpack[ScanOptions]
+    runs: PathLike | Iterable[PathLike], matrix: str | None = None, **options: Any
 ) -> CompareResult:
     """A scan of each run or log."""
     Request.of_one(matrix, "compare")

@@ -8,19 +8,18 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
-from typing import Unpack
+from typing import Any
 
 import numpy as np
 
-from specstop.analysis.options import Options
 from specstop.display import Displayed
 from specstop.errors import CheckpointError, MatrixError
-from specstop.keywords import DiffOptions, PathLike, public
+from specstop.execution import executor
 from specstop.naming.keys import key_in_base, layer_of, plain_key
 from specstop.naming.targets import Target
+from specstop.options import Options, PathLike, Settings, public
 from specstop.read.weights.loading import about
 from specstop.read.weights.pair import Opened, Pair, open_pair
-from specstop.settings import Settings
 from specstop.spectral.spectrum import NOT_FINITE, Floats, Shape, eigenvalues
 from specstop.spectral.tail import fit_tail
 
@@ -53,6 +52,8 @@ class GroupChange:
 
 @dataclass(frozen=True, repr=False)
 class DiffResult(Displayed):
+    _view = "diff"
+
     base: str
     tuned: str
     matrices: tuple[MatrixChange, ...]
@@ -69,10 +70,8 @@ class DiffResult(Displayed):
         return [matrix for matrix in self.matrices if matrix.update_norm]
 
 
-@public
-def diff(
-    base: PathLike, tuned: PathLike | None = None, **options: Unpack[DiffOptions]
-) -> DiffResult:
+@public("diff")
+def diff(base: PathLike, tuned: PathLike | None = None, **options: Any) -> DiffResult:
     """Compare each matrix of `tuned` with `base`. An adapter alone is compared with its own base.
 
     Each is a file, a folder or a Hub id in the local cache. A run stands for its last checkpoint.
@@ -87,7 +86,7 @@ def compare_pair(pair: Pair, options: Options) -> DiffResult:
     targets = sorted(pair.shared, key=lambda target: -math.prod(target.shape))
     work, found, errors = partial(_change, pair, options.settings), [], []
     task_bytes = 5 * 8 * math.prod(targets[0].shape)
-    with closing(options.work.executor().map(work, targets, task_bytes)) as results:
+    with closing(executor(options.work).map(work, targets, task_bytes)) as results:
         for done, result in enumerate(results, 1):
             if isinstance(result, MatrixChange):
                 found.append(result)

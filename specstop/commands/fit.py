@@ -4,30 +4,27 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Literal, Unpack, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 
-from specstop.analysis.options import Options
 from specstop.commands.results import FitResult
 from specstop.commands.run_summary import left_out, open_source, readable, row_of, summarise_run
 from specstop.display import Results
 from specstop.errors import OptionError
-from specstop.keywords import FitOptions, Module, PathLike, public
+from specstop.execution import executor
+from specstop.hints import named, say
 from specstop.naming.keys import key_in_base
 from specstop.naming.targets import MatrixInfo
+from specstop.options import Module, Options, PathLike, Settings, as_tuple, exclusive, public
 from specstop.read.request import Request
 from specstop.run.ledger import History
-from specstop.settings import Settings, check_count
 from specstop.spectral.bootstrap import blocks, replicate, summary
 from specstop.spectral.interval import with_interval
 from specstop.spectral.lognormal import compare_with_lognormal
 from specstop.spectral.spectrum import Floats, as_matrix, eigenvalues
 from specstop.spectral.tail import TailFit, fit_tail, tail_logs
 from specstop.spectral.truncated import compare_with_truncated
-
-At = int | Sequence[int] | None
-MOST_REPLICATES = 10**6
 
 
 @overload
@@ -36,42 +33,26 @@ def fit(
     matrix: None = None,
     *,
     all: Literal[False] = False,
-    at: At = None,
-    bootstrap: int | None = None,
-    seed: int = 0,
-    **options: Unpack[FitOptions],
+    **options: Any,
 ) -> FitResult: ...
 @overload
 def fit(
     path: PathLike | Module = ".",
     *,
     all: Literal[True],
-    at: At = None,
-    bootstrap: int | None = None,
-    seed: int = 0,
-    **options: Unpack[FitOptions],
+    **options: Any,
 ) -> Results[FitResult]: ...
 @overload
 def fit(
     path: PathLike | Module = ".",
     matrix: str | Sequence[str] | None = None,
-    *,
-    all: bool = False,
-    at: At = None,
-    bootstrap: int | None = None,
-    seed: int = 0,
-    **options: Unpack[FitOptions],
+    **options: Any,
 ) -> FitResult | Results[FitResult]: ...
-@public
+@public("fit")
 def fit(
     path: PathLike | Module = ".",
     matrix: str | Sequence[str] | None = None,
-    *,
-    all: bool = False,
-    at: At = None,
-    bootstrap: int | None = None,
-    seed: int = 0,
-    **options: Unpack[FitOptions],
+    **options: Any,
 ) -> FitResult | Results[FitResult]:
     """Algorithm 1 on every checkpoint, or on those at the positions `at`.
 
@@ -79,58 +60,38 @@ def fit(
     With several names in `matrix`, with `*`, or with `all`, a list with a result for each matrix.
     `bootstrap` is the number of replicates behind each fit's intervals and p.
     """
-    positions = () if at is None else tuple(at) if isinstance(at, Sequence) else (at,)
-    for position in positions:
-        check_count("--at", position, least=0)
-    _check_bootstrap(bootstrap, seed)
-    if all and matrix:
-        raise OptionError("--all and --matrix exclude each other.", "choose one.")
-    request = (
-        Request(patterns=("*",), at=positions, everything=True)
-        if all
-        else Request.of(matrix, positions)
-    )
+    checked = Options.of(options)
+    positions, every_layer = as_tuple(checked.own.at), checked.own.all
+    if every_layer and matrix:
+        raise exclusive(named("all"), named("matrix"))
+    request = Request.of(matrix, positions)
+    if every_layer:
+        request = Request(patterns=("*",), at=positions, everything=True)
     source = open_source(path, request, options)
     histories, failed = readable(source)
     results = [_fitted(summarise_run(source, h, left_out(failed)), h, positions) for h in histories]
-    if all:
+    if every_layer:
         results = [replace(r, matrix=_as_in_base(r.matrix)) for r in results]
-    if bootstrap:
+    if checked.own.bootstrap:
         tails = [(row.eigenvalues, row.fit) for result in results for row in result]
-        fits = iter(_bootstrapped(tails, source.options, bootstrap, seed))
+        fits = iter(_bootstrapped(tails, checked))
         results = [
             replace(r, checkpoints=tuple(replace(row, fit=next(fits)) for row in r))
             for r in results
         ]
-    return Results(results) if request.patterns else results[0]
+    return Results(results, "fits") if request.patterns else results[0]
 
 
-@public
-def fit_matrix(
-    weight: object,
-    x_min: float | None = None,
-    *,
-    p_threshold: float = 0.1,
-    min_tail: int = 10,
-    bootstrap: int | None = None,
-    seed: int = 0,
-) -> TailFit | None:
+@public("fit_matrix")
+def fit_matrix(weight: object, x_min: float | None = None, **options: Any) -> TailFit | None:
     """Algorithm 1 on a 2-D array or tensor. None where its spectrum has no tail to fit."""
-    options = Options.of({"x_min": x_min, "p_threshold": p_threshold, "min_tail": min_tail})
-    _check_bootstrap(bootstrap, seed)
-    spectrum = eigenvalues(as_matrix(weight))
-    found = _full_fit(spectrum, options.settings)
-    return _bootstrapped([(spectrum, found)], options, bootstrap, seed)[0] if bootstrap else found
+    checked, spectrum = Options.of(options | {"x_min": x_min}), eigenvalues(as_matrix(weight))
+    found = _full_fit(spectrum, checked.settings)
+    return _bootstrapped([(spectrum, found)], checked)[0] if checked.own.bootstrap else found
 
 
 def _as_in_base(matrix: MatrixInfo) -> MatrixInfo:
     return replace(matrix, name=key_in_base(matrix.name), key=key_in_base(matrix.key))
-
-
-def _check_bootstrap(replicates: int | None, seed: int) -> None:
-    check_count("--seed", seed, least=0)
-    if replicates is not None:
-        check_count("--bootstrap", replicates, most=MOST_REPLICATES)
 
 
 def _full_fit(spectrum: Floats, settings: Settings, free: TailFit | None = None) -> TailFit | None:
@@ -149,8 +110,9 @@ def _full_fit(spectrum: Floats, settings: Settings, free: TailFit | None = None)
 
 
 def _bootstrapped(
-    tails: list[tuple[Floats, TailFit | None]], options: Options, replicates: int, seed: int
+    tails: list[tuple[Floats, TailFit | None]], options: Options
 ) -> list[TailFit | None]:
+    replicates, seed = options.own.bootstrap or 0, options.own.seed
     how = options.settings.fixed_x_min is not None, options.settings.min_tail, seed
     tasks = [
         block
@@ -158,7 +120,7 @@ def _bootstrapped(
         for block in (blocks(index, spectrum, found, how, replicates) if found else ())
     ]
     drawn: dict[int, list[Floats]] = defaultdict(list)
-    with closing(options.work.executor().map(replicate, tasks, 2**24)) as results:
+    with closing(executor(options.work).map(replicate, tasks, 2**24)) as results:
         for done, (index, rows) in enumerate(results, 1):
             drawn[index].append(rows)
             if options.work.progress:
@@ -177,7 +139,7 @@ def _fitted(head: FitResult, history: History, at: tuple[int, ...]) -> FitResult
         nearest = ", ".join(map(str, sorted(known[:4])))
         raise OptionError(
             f"{head.run} has no readable checkpoint at {head.unit} {absent}.",
-            f"the nearest are: {nearest}." if known else "leave out --at.",
+            f"the nearest are: {nearest}." if known else say("leave out {}.", named("at")),
         )
     rows = tuple(
         row_of(

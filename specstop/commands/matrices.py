@@ -1,14 +1,13 @@
 """matrices: what --matrix can ask for."""
 
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Any
 
-from specstop.analysis.options import Options
 from specstop.commands.run_summary import open_source
 from specstop.display import Results
 from specstop.errors import CheckpointError, MatrixError, SpecstopError
-from specstop.keywords import FileOptions, PathLike, public
 from specstop.naming.targets import MatrixInfo, Target
+from specstop.options import Options, PathLike, public
 from specstop.read.checkpoints.discovery import find_run
 from specstop.read.request import Request
 from specstop.read.spectrum_log import is_log
@@ -24,12 +23,11 @@ class Listed(MatrixInfo):
     problem: str | None = None
 
 
-@public
-def matrices(
-    path: PathLike = ".", *, all: bool = False, **options: Unpack[FileOptions]
-) -> Results[Listed]:
+@public("matrices")
+def matrices(path: PathLike = ".", **options: Any) -> Results[Listed]:
     """The attention matrices of a run, checkpoint or log; with `all`, every 2-D tensor."""
-    read = Options.of(options).read
+    checked = Options.of(options)
+    read = checked.read
     location = locate(path)
     if is_log(location):
         histories = open_source(
@@ -38,7 +36,7 @@ def matrices(
         firsts = (
             history.checkpoints[0].snapshot.matrix for history in histories if history.checkpoints
         )
-        return Results(Listed(**vars(info)) for info in firsts if info)
+        return Results((Listed(**vars(info)) for info in firsts if info), "matrices")
     run = find_run(location, read)
     errors: list[SpecstopError] = []
     for candidate in run.candidates:
@@ -50,7 +48,11 @@ def matrices(
                 if not named and not others:
                     raise CheckpointError("holds no 2-D weights.", "give the model's weights.")
                 return Results(
-                    _listed(model, t) for t in (named + others if all or not named else named)
+                    (
+                        _listed(model, t)
+                        for t in (named + others if checked.own.all or not named else named)
+                    ),
+                    "matrices",
                 )
         except (CheckpointError, MatrixError) as error:
             errors.append(with_path(run.root / candidate.path, error))

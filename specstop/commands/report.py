@@ -1,37 +1,25 @@
 """report: a scan as one self-contained HTML page."""
 
-import base64
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
-from typing import Any, Unpack, overload
+from typing import Any, overload
 
-import jinja2
-from matplotlib.figure import Figure
-
-from specstop.analysis.options import Options
 from specstop.commands.backtest import several
 from specstop.commands.compare import CompareResult, compare
 from specstop.commands.diff import DiffResult, compare_pair
-from specstop.commands.results import Checkpoint, ScanResult
-from specstop.commands.survey import SurveyResult
+from specstop.commands.results import ScanResult
 from specstop.commands.survey import survey as run_survey
 from specstop.errors import SpecstopError
-from specstop.keywords import PathLike, ScanOptions, public
+from specstop.options import Options, PathLike, public, taken_by
 from specstop.read.request import Request
 from specstop.read.storage import locate
 from specstop.read.weights import lora
 from specstop.read.weights.pair import open_pair
-from specstop.version import __version__
-from specstop.views import diff as diffs
-from specstop.views import tables, text, wording
-from specstop.views.figures.fit import spectrum_figure
-from specstop.views.figures.style import render
-from specstop.views.notebook import drawing
+from specstop.views.common import command_line
 from specstop.views.output import PAGES, check_output, write_output
+from specstop.views.report import Section, render_page
 
 QUICK_DIFF = 2e11  # multiplications for one set of Gram matrices; BERT-base has 1e11
 
@@ -42,9 +30,7 @@ def report(
     output: PathLike = "report.html",
     *,
     matrix: str | None = None,
-    survey: bool = False,
-    diff: bool = False,
-    **options: Unpack[ScanOptions],
+    **options: Any,
 ) -> ScanResult: ...
 @overload
 def report(
@@ -52,71 +38,41 @@ def report(
     output: PathLike = "report.html",
     *,
     matrix: str | None = None,
-    survey: bool = False,
-    diff: bool = False,
-    **options: Unpack[ScanOptions],
+    **options: Any,
 ) -> CompareResult: ...
-@public
+@public("report")
 def report(
     run: PathLike | Sequence[PathLike] = ".",
     output: PathLike = "report.html",
     *,
     matrix: str | None = None,
-    survey: bool = False,
-    diff: bool = False,
-    **options: Unpack[ScanOptions],
+    **options: Any,
 ) -> ScanResult | CompareResult:
     """Write the page to `output`, and return the scan that it shows; for a list, the comparison."""
     check_output(output, PAGES)
     Request.of_one(matrix, "report")
-    paths = several(run, Options.of(options))
-    compared = compare(paths, matrix, **options)
-    shared: dict[str, Any] = dict(options)
+    checked = Options.of(options)
+    paths, survey, diff = several(run, checked), checked.own.survey, checked.own.diff
+    compared = compare(paths, matrix, **taken_by("compare", options))
+    shared = taken_by("survey", options)
     sections = [
-        (
-            *_section(result, run_survey(path, **shared) if survey and len(result) else None),
-            *_changes(result, Options.of(options), asked=diff),
+        Section(
+            result,
+            run_survey(path, **shared) if survey and len(result) else None,
+            *_changes(result, checked, asked=diff),
         )
         for path, result in zip(paths, compared.runs, strict=True)
     ]
-    template = jinja2.Template(
-        Path(__file__).with_name("report.html.j2").read_text("utf-8"),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=lambda value: (
-            value
-            if hasattr(value, "__html__")
-            else text.NONE
-            if value is None
-            else text.safe(value)
-        ),
-    )
-    given = {"matrix": matrix, **options, "survey": survey, "diff": diff, "output": output}
-    page = template.render(
-        sections=sections,
-        compared=compared,
-        compare_image=_image(drawing(compared)) if paths[1:] else None,
-        wording=wording,
-        tables=tables,
-        diffs=diffs,
-        version=__version__,
-        command=wording.command("report", paths, given),
-    )
+    given = {"matrix": matrix, **options, "output": output}
+    page = render_page(compared, sections, command_line("report", paths, given))
     write_output(output, page.encode())
     return compared.runs[0] if isinstance(run, str | os.PathLike) else compared
-
-
-def _section(result: ScanResult, ranking: SurveyResult | None) -> tuple[object, ...]:
-    spectra = [(row, _image(partial(spectrum_figure, result, row))) for row in _typical(result)]
-    return result, _image(drawing(result)), spectra, ranking, ranking and _image(drawing(ranking))
 
 
 def _changes(
     result: ScanResult, options: Options, asked: bool
 ) -> tuple[DiffResult | None, str | None]:
-    """The kept checkpoint against its base or the first one, with a figure; or why not."""
+    """The kept checkpoint against its base or the first one; or why not."""
     paths = [row.path for row in result if row.path]
     if not paths or not (asked or len(paths) > 1 or lora.NOTE in result.warnings):
         return None, None
@@ -134,14 +90,4 @@ def _changes(
     which = "The checkpoint to keep" if kept == result.verdict.path else "The last checkpoint"
     from_first = base and not read.base
     found = replace(found, tuned=which, base="the first one" if from_first else found.base)
-    return found, _image(drawing(found))
-
-
-def _image(draw: Callable[[], Figure]) -> str:
-    return "data:image/svg+xml;base64," + base64.b64encode(render(draw, "svg")).decode()
-
-
-def _typical(result: ScanResult) -> list[Checkpoint]:
-    """The middle checkpoint of each phase."""
-    stretches = ([row for row in result if row.phase == phase.phase] for phase in result.phases)
-    return [rows[(len(rows) - 1) // 2] for rows in stretches]
+    return found, None

@@ -7,10 +7,10 @@ from typing import Any, Self
 
 from specstop.display import Displayed
 from specstop.naming.targets import MatrixInfo
+from specstop.options import Settings
 from specstop.rules.memorising import MemorisingTest
 from specstop.rules.phases import SETTLED
 from specstop.rules.verdict import Measurement, Verdict
-from specstop.settings import Settings
 from specstop.spectral.indicator import Indicator
 from specstop.spectral.interval import label
 from specstop.spectral.spectrum import Floats
@@ -152,6 +152,8 @@ class Training:
 class FitResult(Displayed):
     """Also a sequence of its checkpoints. Their paths are relative to `run`."""
 
+    _view = "fit"
+
     run: str
     matrix: MatrixInfo
     unit: str
@@ -187,6 +189,8 @@ class FitResult(Displayed):
 @dataclass(frozen=True, repr=False)
 class ScanResult(FitResult):
     """`settings.x_min` is the number that the indicator used; `window`, where the rule searched."""
+
+    _view = "scan"
 
     phases: tuple[Phase, ...]
     peak: Peak | None

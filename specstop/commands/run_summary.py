@@ -5,18 +5,16 @@ from itertools import pairwise
 from statistics import median
 from typing import Any
 
-from specstop.analysis.options import Options
 from specstop.commands.results import NO_MATRIX, Checkpoint, FitResult, Skipped
 from specstop.errors import SpecstopError
-from specstop.keywords import Module, PathLike
 from specstop.naming.targets import MatrixInfo, Target
+from specstop.options import Module, Options, PathLike, Settings
 from specstop.read.checkpoints.discovery import NoCheckpointsError
 from specstop.read.reader import Source
 from specstop.read.request import Request
 from specstop.read.weights.loading import with_path
 from specstop.run.ledger import History
 from specstop.run.reading import FittedCheckpoint
-from specstop.settings import Settings
 from specstop.spectral.tail import TailFit, why_no_fit
 
 

@@ -5,14 +5,14 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Unpack, overload
+from typing import Any, overload
 
 from specstop.averaging.span import choose_span, members_of
 from specstop.commands.results import Checkpoint, FitResult, Peak, Phase, Rows, ScanResult, Training
 from specstop.commands.run_summary import left_out, open_source, readable, row_of, summarise_run
 from specstop.commands.validation import with_validation
 from specstop.display import Results
-from specstop.keywords import PathLike, ScanOptions, public
+from specstop.options import PathLike, public
 from specstop.read.request import Request
 from specstop.rules import peak
 from specstop.rules.loss import Loss
@@ -27,20 +27,18 @@ EVIDENCE = ("window", "loss")  # the rules whose own verdicts stand beside every
 
 
 @overload
-def scan(
-    run: PathLike = ".", matrix: None = None, **options: Unpack[ScanOptions]
-) -> ScanResult: ...
+def scan(run: PathLike = ".", matrix: None = None, **options: Any) -> ScanResult: ...
 @overload
 def scan(
-    run: PathLike, matrix: list[str] | tuple[str, ...], **options: Unpack[ScanOptions]
+    run: PathLike, matrix: list[str] | tuple[str, ...], **options: Any
 ) -> Results[ScanResult]: ...
 @overload
 def scan(
-    run: PathLike = ".", matrix: str | None = None, **options: Unpack[ScanOptions]
+    run: PathLike = ".", matrix: str | None = None, **options: Any
 ) -> ScanResult | Results[ScanResult]: ...
-@public
+@public("scan")
 def scan(
-    run: PathLike = ".", matrix: str | Sequence[str] | None = None, **options: Unpack[ScanOptions]
+    run: PathLike = ".", matrix: str | Sequence[str] | None = None, **options: Any
 ) -> ScanResult | Results[ScanResult]:
     """The phases and verdict of a run or spectrum log.
 
@@ -48,7 +46,7 @@ def scan(
     """
     source = open_source(run, Request.of(matrix).with_record(), options)
     histories, failed = readable(source)
-    results: Results[ScanResult] = Results()
+    results: Results[ScanResult] = Results([], "scans")
     for history in histories:
         result = scan_result(
             summarise_run(source, history, left_out(failed)), scan_replay(history).catch_up()

@@ -3,18 +3,17 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Unpack
+from typing import Any
 
 from specstop.commands.results import ScanResult
 from specstop.commands.run_summary import open_source, readable, summarise_run
 from specstop.commands.scan import scan_replay, scan_result
 from specstop.display import Displayed
-from specstop.keywords import PathLike, SurveyOptions, public
 from specstop.naming.targets import EVERY_QKV
+from specstop.options import Options, PathLike, Settings, public
 from specstop.read.request import Request
 from specstop.rules.ranking import score
 from specstop.rules.verdict import Status
-from specstop.settings import Settings, check_count
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,8 @@ class Agreement:
 
 @dataclass(frozen=True, repr=False)
 class SurveyResult(Displayed):
+    _view = "survey"
+
     run: str
     unit: str
     settings: Settings
@@ -69,16 +70,14 @@ class SurveyResult(Displayed):
         return next(decided, None)
 
 
-@public
+@public("survey")
 def survey(
     run: PathLike = ".",
     matrix: str | Sequence[str] | None = None,
-    *,
-    every: int = 1,
-    **options: Unpack[SurveyOptions],
+    **options: Any,
 ) -> SurveyResult:
     """Fit and rank every Q, K and V, or those that `matrix` picks, thinned by `every`."""
-    check_count("--every", every)
+    every = Options.of(options).own.every
     patterns = Request.of([matrix] if isinstance(matrix, str) else matrix or EVERY_QKV).patterns
     source = open_source(run, Request(patterns=patterns, every=every), options)
     histories, failed = readable(source)

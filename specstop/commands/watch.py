@@ -3,9 +3,8 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Unpack
+from typing import Any
 
-from specstop.analysis.options import Options
 from specstop.analysis.spectra import LoggedSpectra
 from specstop.commands.results import FitResult, ScanResult
 from specstop.commands.run_summary import readable, summarise_run
@@ -19,7 +18,7 @@ from specstop.errors import (
     RunFinishedError,
     WatchTimeoutError,
 )
-from specstop.keywords import PathLike, ScanOptions, public
+from specstop.options import Options, PathLike, public
 from specstop.read.checkpoints.discovery import NoCheckpointsError
 from specstop.read.logs.files import STATE
 from specstop.read.reader import Source
@@ -28,34 +27,30 @@ from specstop.rules.replay import Replay
 from specstop.run.ledger import History
 from specstop.run.reading import FittedCheckpoint
 from specstop.run.restarts import IDLE_SECONDS, idle_seconds
-from specstop.settings import check_number
 
 RETRY_SECONDS = 2.0
 
 
-@public
+@public("watch")
 def watch(
     run: PathLike,
     matrix: str | None = None,
     *,
-    interval: float = 10.0,
-    timeout: float | None = None,
     on_checkpoint: Callable[[ScanResult], object] | None = None,
     on_notice: Callable[[str], object] | None = None,
-    **options: Unpack[ScanOptions],
+    **options: Any,
 ) -> ScanResult:
     """Poll `run` until the verdict is stop, and return the scan up to that checkpoint.
 
     `on_checkpoint` gets the scan so far after each checkpoint, and `on_notice` each warning once.
     Raises WatchTimeoutError after `timeout` seconds, or RunFinishedError if the job ends first.
     """
-    check_number("--interval", interval, below=1e7)
-    if timeout not in (None, 0):
-        check_number("--timeout", timeout)
+    checked = Options.of(options)
+    interval, timeout = checked.own.interval, checked.own.timeout
     if not str(run).strip():  # most likely a shell variable that was never set
         raise OptionError("the path of the run is empty.", "give its folder, or . for this one.")
     deadline = math.inf if timeout is None else time.monotonic() + timeout
-    source = Source(run, Request.of_one(matrix, "watch").with_record(), Options.of(options))
+    source = Source(run, Request.of_one(matrix, "watch").with_record(), checked)
     follower, trouble = _Follower(source, on_notice), None
     while True:
         try:

@@ -21,7 +21,7 @@ class Cluster:
     def map(
         self, work: Callable[[Task], Result], tasks: Sequence[Task], task_bytes: int
     ) -> Generator[Result, None, None]:
-        distributed = import_extra("distributed", "cluster", "--scheduler")
+        distributed = import_extra("distributed", "cluster", "a Dask scheduler")
         shown = re.sub(r"[^/@]*@", "", self.address)
         try:
             client = distributed.Client(self.address, timeout=CONNECT_SECONDS, set_as_default=False)

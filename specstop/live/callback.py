@@ -5,23 +5,21 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
-from specstop.analysis.options import Options
 from specstop.commands.average import AverageResult
 from specstop.errors import SpecstopError
-from specstop.keywords import MonitorOptions, public
 from specstop.live.disk_mean import DiskMean
 from specstop.live.kept_copies import KeptCopies
 from specstop.live.live_matrix import LiveMatrix
 from specstop.live.live_run import LiveRun
 from specstop.live.notices import logger, warn
+from specstop.options import Options, check_count, public
 from specstop.read.checkpoints.kept import MEANS
 from specstop.read.storage import URL
 from specstop.rules.keep import best_by_metric, nearest, to_verdict
 from specstop.rules.rule import Decision, Plan
 from specstop.rules.verdict import Verdict
-from specstop.settings import check_count
 
 News = dict[str, Any]  # plain values, which any framework can send to its other processes
 
@@ -29,7 +27,7 @@ News = dict[str, Any]  # plain values, which any framework can send to its other
 class BaseCallback:
     """Follows one job at a time. A subclass calls these steps from its trainer's hooks."""
 
-    @public
+    @public("Monitor")
     def __init__(
         self,
         matrix: str | None = None,
@@ -37,7 +35,7 @@ class BaseCallback:
         stop: bool = True,
         every_n_steps: int | None = None,
         average: bool = False,
-        **options: Unpack[MonitorOptions],
+        **options: Any,
     ) -> None:
         """`stop=False` only observes. The other options are those of `Monitor`.
 

@@ -8,11 +8,11 @@ from specstop.averaging.write import ADAPTER_CONFIG, Input, Recipe, write_mean
 from specstop.commands.average import AverageResult
 from specstop.live.kept_copies import duplicate, remove
 from specstop.live.running_mean import Part, RunningMean
+from specstop.options import ReadOptions
 from specstop.read.checkpoints.discovery import find_run
 from specstop.read.checkpoints.kept import MEANS
 from specstop.read.storage import Location
 from specstop.rules.replay import Replay
-from specstop.runs.options import ReadOptions
 from specstop.version import __version__
 
 

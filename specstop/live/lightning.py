@@ -124,7 +124,7 @@ class SpecstopCallback(BaseCallback, Callback):
         if not _is_fitting(trainer):
             return
         with self._harmless():
-            run, wanted = self._run, self._options.record.metric
+            run, wanted = self._run, self._options.logs.metric
             if run and run.reads_validation:
                 table = _logged(trainer)
                 if name := find_metric(table, wanted):

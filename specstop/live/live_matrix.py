@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from specstop.analysis.options import Options
 from specstop.commands.results import NO_MATRIX
 from specstop.commands.run_summary import assumptions
 from specstop.errors import MatrixError
 from specstop.naming.targets import Target, choose
+from specstop.options import Options
 from specstop.read.checkpoints.numbering import Counters
 from specstop.read.weights.live import live_model
 from specstop.read.weights.loading import about

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from specstop.analysis.options import Options
 from specstop.commands.results import Checkpoint
 from specstop.commands.scan import scan_replay, scan_rows
 from specstop.errors import LogError, MatrixError, OptionError
 from specstop.live.live_matrix import LiveMatrix
 from specstop.live.notices import warn
+from specstop.options import Options
 from specstop.read.checkpoints.numbering import Counters
 from specstop.read.log_lines import MALFORMED, decode, decode_record, encode, encode_record
 from specstop.read.logs.meanings import higher_is_better
@@ -33,7 +33,7 @@ def is_first_rank() -> bool:
     return True
 
 
-def number(value: Any) -> float:
+def as_float(value: Any) -> float:
     """A Python number, from any scalar or from a tensor of one element."""
     try:
         return float(value.detach() if hasattr(value, "detach") else value)
@@ -79,13 +79,13 @@ class LiveRun:
 
     def add_loss(self, loss: Any, step: Any, passes: Any, rate: Any) -> None:
         values = step, passes, loss, rate
-        self._waiting.append([None if value is None else number(value) for value in values])
+        self._waiting.append([None if value is None else as_float(value) for value in values])
 
     def add_evaluation(self, name: str, time: float, value: Any) -> None:
         """It replaces any from this time on."""
-        higher = higher_is_better(name, self.options.record.metric_goal)
+        higher = higher_is_better(name, self.options.logs.metric_goal)
         known = self.history.metric or Metric(name, higher, np.empty(0), np.empty(0))
-        known, value = known.until(time - 2 * SAME), number(value)
+        known, value = known.until(time - 2 * SAME), as_float(value)
         values = np.r_[known.values, value if np.isfinite(value) else np.nan]
         self.set_metric(replace(known, times=np.r_[known.times, time], values=values))
 
@@ -95,7 +95,7 @@ class LiveRun:
 
     @property
     def reads_validation(self) -> bool:
-        return self.replay.rule.reads_validation and not self.options.record.no_validation
+        return self.replay.rule.reads_validation and not self.options.logs.no_validation
 
     def check(self, position: int, weights: Floats) -> None:
         """Add the matrix. A position that is not past the last replaces the history from there."""
@@ -147,7 +147,7 @@ class LiveRun:
         if not self._waiting:
             return
         rows, self._waiting = np.array(self._waiting, dtype=np.float64), []
-        record, pace = self.history.record, self.options.record.steps_per_epoch
+        record, pace = self.history.record, self.options.logs.steps_per_epoch
         own, count = PASSES if self.unit == "epoch" else STEP, np.arange(1, len(rows) + 1)
         if np.isnan(rows[:, own]).any():
             rows[:, own] = self._last_check + (until - self._last_check) * count / len(rows)

@@ -1,18 +1,16 @@
 """Monitor: the verdict from inside a training loop."""
 
 from collections.abc import Mapping
-from typing import Any, SupportsFloat, Unpack
+from typing import Any, SupportsFloat
 
-from specstop.analysis.options import Options
 from specstop.commands.results import Checkpoint
 from specstop.errors import OptionError
-from specstop.keywords import MonitorOptions, public
 from specstop.live.live_matrix import LiveMatrix
 from specstop.live.live_run import LiveRun
 from specstop.live.memory_mean import MemoryMean
 from specstop.naming.targets import MatrixInfo
+from specstop.options import Options, check_count, public
 from specstop.rules.verdict import Verdict
-from specstop.settings import check_count
 
 
 class Monitor:
@@ -22,7 +20,7 @@ class Monitor:
     copies of the trained weights on the CPU, for `averaged_state_dict`.
     """
 
-    @public
+    @public("Monitor")
     def __init__(
         self,
         model: Any,
@@ -30,7 +28,7 @@ class Monitor:
         *,
         unit: str = "epoch",
         average: bool = False,
-        **options: Unpack[MonitorOptions],
+        **options: Any,
     ) -> None:
         checked = Options.of(options)
         if unit not in ("epoch", "step"):
@@ -80,7 +78,7 @@ class Monitor:
         weights = run.matrix.read()
         run.rewind(position)
         if validation is not None:
-            name = run.options.record.metric or "val_loss"
+            name = run.options.logs.metric or "val_loss"
             run.add_evaluation(name, run.time_of(position), validation)
         run.check(position, weights)
         verdict = run.decide()

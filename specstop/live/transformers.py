@@ -122,7 +122,7 @@ class SpecstopCallback(BaseCallback, TrainerCallback):
         with self._harmless():
             if not (self._run and self._leads):
                 return
-            options = self._options.record
+            options = self._options.logs
             log = MetricsLog.of([trainer_state.read("the Trainer's log", vars(state))], options)
             aligned = Alignment(log, self._run.unit, (), options.steps_per_epoch)
             self._run.history.set_record(replace(aligned.record(), finished=at_end))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from specstop.errors import CheckpointError, MatrixError, SpecstopError
+from specstop.hints import flag, say
 from specstop.naming.keys import NAME, plain_key, submodel_of
 from specstop.spectral.spectrum import Shape
 
@@ -95,12 +96,15 @@ def choose(request: str | None, offered: Sequence[Target]) -> Target:
         raise MatrixError(
             f"has several matrices that could be {request}, so the choice is ambiguous:\n"
             + _listing([target.raw for target in found]),
-            "pass the key of the one you mean as --matrix KEY.",
+            say("pass the key of the one you mean as {}.", flag("matrix", "KEY")),
         )
     if not found and part and any(target.key == key for target in offered):
         raise MatrixError(
             f"has {key!r}, but it is not known to be a fused tensor that holds {part.upper()}.",
-            "pass the key alone, or say how it is fused with --layout stacked|per-head.",
+            say(
+                "pass the key alone, or say how it is fused with {}.",
+                flag("layout", "stacked|per-head"),
+            ),
         )
     if not found:
         raise _unknown(request, offered)
@@ -154,18 +158,22 @@ def _unknown(request: str, offered: Sequence[Target]) -> SpecstopError:
         nearest = difflib.get_close_matches(request.lower() if like_name else request, known, 5, 0)
         return MatrixError(
             f"has no matrix {request}. The nearest are: {', '.join(nearest)}.",
-            "pass one as --matrix; `specstop matrices` lists them all.",
+            say("pass one as {}; `specstop matrices` lists them all.", flag("matrix")),
         )
     if not flat:
         return CheckpointError(
             f"has no matrix {request}, and no 2-D weights at all.",
-            "point specstop at the model's weights, or pick them with --glob or --within.",
+            say(
+                "point specstop at the model's weights, or pick them with {} or {}.",
+                flag("glob"),
+                flag("within"),
+            ),
         )
     return MatrixError(
         f"has no matrix {request}, and no key that specstop knows as attention. "
         "Its 2-D tensors are:\n"
         + _listing([f"{key}  {rows}×{columns}" for key, (rows, columns) in flat.items()]),
-        "pass the key of one as --matrix KEY.",
+        say("pass the key of one as {}.", flag("matrix", "KEY")),
     )
 
 

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 
 from specstop.errors import OptionError
-from specstop.keywords import PathLike
+from specstop.options import PathLike
 from specstop.read.storage import URL, Location, locate
 
 IN_A_CACHE = re.compile(r"models--([^/]+)/snapshots/(\w+)")

@@ -6,11 +6,11 @@ from specstop.analysis.checkpoint_spectra import CheckpointSpectra
 from specstop.analysis.logged_metric import LoggedMetric, load_metric
 from specstop.analysis.module_spectra import ModuleSpectra
 from specstop.analysis.on_disk import saves_on_disk
-from specstop.analysis.options import Options
 from specstop.analysis.sampled import SampledCheckpoints
 from specstop.analysis.spectra import LoggedSpectra, NoSpectra, Spectra
 from specstop.errors import CheckpointError, MatrixError, MetricsError, SpecstopError
-from specstop.keywords import Module, PathLike
+from specstop.hints import flag, joined, say
+from specstop.options import Module, Options, PathLike
 from specstop.read.checkpoints.discovery import NoCheckpointsError
 from specstop.read.logs.files import is_trainers_log
 from specstop.read.logs.meanings import NoSuchColumnError
@@ -33,7 +33,7 @@ class Source:
             options,
         )
         self.location = self.spectra.location
-        self.trainer_logs = TrainerLogs(options.record)
+        self.trainer_logs = TrainerLogs(options.logs)
         self.notes: list[str] = []
         self.metric: LoggedMetric | None = None
         self.record_only: History | None = None  # the run, while no weights can be read
@@ -82,7 +82,9 @@ class Source:
         elif (
             isinstance(error, MatrixError) and request.is_default and without_weights(self.location)
         ):
-            hint = f"{error.hint} Or pass --rule loss, which needs no matrix."
+            hint = say(
+                "{} Or pass {}, which needs no matrix.", error.hint, flag("rule", value="loss")
+            )
             raise MatrixError(error.message, hint) from None
         raise error
 
@@ -96,16 +98,16 @@ class Source:
 
     def _add_metric(self, growing: bool) -> None:
         """Trouble with a file or a metric that nobody asked for is only a note."""
-        options, history, self.metric = self.options.record, self.longest, None
+        options, history, self.metric = self.options.logs, self.longest, None
         rule = rule_class(self.options.settings.rule)
         asked = options.metric or rule.name == "validation"
         lone = history.checkpoints and history.checkpoints[0].position is None
         try:
-            if not lone or asked or options.files:
+            if not lone or asked or options.metrics:
                 self.metric = load_metric(self.trainer_logs, self.location, history, self.notes)
         except MetricsError as error:
             absent = isinstance(error, NoSuchColumnError)  # as in most runs
-            if not growing and (asked or (options.files and not absent)):
+            if not growing and (asked or (options.metrics and not absent)):
                 raise
             self.notes += [left_out("Metrics", error)] if asked or not absent else []
         shown = self.metric and rule.reads_validation and not options.no_validation
@@ -118,10 +120,12 @@ class Source:
         record, history.unit, self.notes = self.trainer_logs.record(history)
         usable = len(record) or (record.source and self.options.settings.rule == "validation")
         if not usable and record.source and not growing:
-            flags = " or ".join(f"--loss-column '{n}'" for n in self.trainer_logs.loss_like[:3])
+            flags = joined(
+                " or ", [flag("loss_column", value=n) for n in self.trainer_logs.loss_like[:3]]
+            )
             raise NoCheckpointsError(
                 f"{self.location} holds no checkpoints, and {record.source} has no training loss.",
-                f"pass {flags}." if flags else "give the folder of the checkpoints.",
+                say("pass {}.", flags) if flags else "give the folder of the checkpoints.",
             )
         history.set_record(record)
         self.record_only = history if usable else None

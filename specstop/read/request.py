@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from specstop.errors import OptionError
+from specstop.hints import flag, named, say
 from specstop.naming.targets import Target, choose, is_pattern, match
 from specstop.read.checkpoints.numbering import arrange
 from specstop.read.checkpoints.saved import SavedCheckpoint
@@ -33,14 +34,18 @@ class Request:
             return cls(matrix, at=at)
         names = tuple(matrix) if isinstance(matrix, list | tuple) else (matrix,)
         if not names or not all(isinstance(name, str) for name in names):
-            raise OptionError(f"--matrix is {matrix!r}.", "give a name or key, or a list of them.")
+            raise OptionError(
+                say("{} is {!r}.", named("matrix"), matrix),
+                "give a name or key, or a list of them.",
+            )
         return cls(patterns=names, at=at)
 
     @classmethod
     def of_one(cls, matrix: str | None, command: str) -> "Request":
         if (request := cls.of(matrix)).patterns:
             raise OptionError(
-                f"{command} takes one matrix.", "give --matrix a name or key without *."
+                f"{command} takes one matrix.",
+                say("give {} a name or key without *.", flag("matrix")),
             )
         return request
 

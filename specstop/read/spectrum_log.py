@@ -10,8 +10,9 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from specstop.errors import CheckpointError, LogError
-from specstop.keywords import PathLike
+from specstop.hints import flag, say
 from specstop.naming.targets import Target
+from specstop.options import PathLike
 from specstop.read.checkpoints.saved import SavedCheckpoint
 from specstop.read.log_lines import FORMAT, MALFORMED, decode, decode_record, encode, encode_record
 from specstop.read.storage import URL, Location, cause, locate
@@ -73,7 +74,7 @@ class SpectrumLog:
         """Read what a log holds, and check that it can be written."""
         location = locate(path)
         if URL.match(location.path):
-            raise LogError(f"--log {location} is a URL.", "give a local file.")
+            raise LogError(f"the log {location} is a URL.", "give a local file.")
         log = cls.read(location) if location.is_file() else cls()
         log._file = location
         with _appending(location):
@@ -93,7 +94,7 @@ class SpectrumLog:
         if not is_same_run(good, found):
             raise LogError(
                 f"{self._file} is the log of another run than {folder}: the eigenvalues differ.",
-                "give --log a new file for this run.",
+                say("give {} a new file for this run.", flag("log")),
             )
 
     def most_telling(self, candidates: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
@@ -156,7 +157,7 @@ def _appending(location: Location) -> Iterator[IO[bytes]]:
     except OSError as error:
         raise LogError(
             f"the log {location} cannot be written: {cause(error)}.",
-            "give --log a file in a folder that you can write to.",
+            say("give {} a file in a folder that you can write to.", flag("log")),
         ) from None
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from specstop.errors import CheckpointError, OptionError, import_extra, missing_extra
-from specstop.keywords import PathLike
+from specstop.options import PathLike
 from specstop.read.limits import check_index_size
 
 URL = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)

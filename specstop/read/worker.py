@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from specstop.analysis.options import WorkOptions
 from specstop.errors import CheckpointError, MatrixError, SpecstopError
+from specstop.execution import executor
 from specstop.execution.resources import usable_cores
 from specstop.naming.targets import Target
+from specstop.options import ReadOptions, WorkOptions
 from specstop.read.checkpoints.numbering import completed
 from specstop.read.checkpoints.saved import SavedCheckpoint
 from specstop.read.hub import locate_model
@@ -19,7 +20,6 @@ from specstop.read.storage import locate
 from specstop.read.weights.loading import open_model
 from specstop.read.weights.model import Model
 from specstop.run.reading import Snapshot, sample_of
-from specstop.runs.options import ReadOptions
 from specstop.spectral.spectrum import (
     NOT_FINITE,
     Floats,
@@ -59,7 +59,7 @@ def run_jobs(
     if not jobs:
         return
     shapes = [target.shape for target in jobs[0].targets if len(target.shape) == 2] or [(1, 1)]
-    executor = work.executor(share_cores=max(map(min, shapes)) >= SHARED_WIDTH)
+    workers = executor(work, share_cores=max(map(min, shapes)) >= SHARED_WIDTH)
     if work.scheduler:  # workers have a working folder of their own
         jobs = [replace(job, candidate=job.candidate.absolute()) for job in jobs]
         config = read.config and locate(read.config).absolute().path
@@ -76,7 +76,7 @@ def run_jobs(
     ]
     task_bytes = 4 * 8 * max(rows * columns for rows, columns in shapes)
     done = 0
-    with closing(executor.map(read_batch, batches, task_bytes)) as results:
+    with closing(workers.map(read_batch, batches, task_bytes)) as results:
         for snapshots in results:
             yield snapshots
             done += len({snapshot.path for snapshot in snapshots})

@@ -2,12 +2,12 @@
 
 from bisect import bisect_left
 
+from specstop.options import PAPER_X_MIN
 from specstop.rules.rule import Decision, Plan, Rule
 from specstop.rules.timeline import Timeline
 from specstop.rules.verdict import Status
 from specstop.rules.window import PLATEAU_NOTE, Window, largest_indicator
 from specstop.run.reading import FittedCheckpoint
-from specstop.settings import PAPER_X_MIN
 
 EARLY = (
     "The spectrum kept moving long after this peak. "

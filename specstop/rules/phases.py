@@ -10,8 +10,8 @@ from statistics import median
 
 import numpy as np
 
+from specstop.options import PAPER_X_MIN, Settings
 from specstop.run.reading import FittedCheckpoint
-from specstop.settings import PAPER_X_MIN, Settings
 from specstop.spectral.profile import Profile
 from specstop.spectral.spectrum import Floats
 from specstop.spectral.tail import TailFit

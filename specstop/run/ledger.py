@@ -6,13 +6,13 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from specstop.errors import MatrixError
+from specstop.options import Settings
 from specstop.read.checkpoints.numbering import Position, arrange
 from specstop.run import restarts
 from specstop.run.metric import Metric
 from specstop.run.order import Ordered, in_order
 from specstop.run.reading import FAILURE, FittedCheckpoint, Snapshot, SnapshotKey
 from specstop.run.record import TrainingRecord
-from specstop.settings import Settings
 from specstop.spectral.spectrum import Floats
 from specstop.spectral.tail import TailFit, fit_tail
 

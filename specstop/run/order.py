@@ -1,6 +1,7 @@
 """Snapshots in the order of their run, each checkpoint once."""
 
 from specstop.errors import MatrixError, RunError
+from specstop.hints import flag, say
 from specstop.read.checkpoints.numbering import Position, arrange
 from specstop.run.reading import Snapshot
 
@@ -50,11 +51,18 @@ def _clash(first: Snapshot, second: Snapshot, where: str) -> RunError:
     if where:
         return RunError(
             f"{first.path} and {second.path} are both at {where} but differ: two runs are mixed.",
-            "pick one run with --glob, or say where the position is with --position-regex.",
+            say(
+                "pick one run with {}, or say where the position is with {}.",
+                flag("glob"),
+                flag("position_regex"),
+            ),
         )
     return RunError(
         f"{first.path} and {second.path} have no epoch or step to put them in order.",
-        "number the files, say where the position is with --position-regex, or give one file.",
+        say(
+            "number the files, say where the position is with {}, or give one file.",
+            flag("position_regex"),
+        ),
     )
 
 
@@ -66,5 +74,5 @@ def _check_shapes(snapshots: list[Snapshot]) -> None:
             raise MatrixError(
                 f"the shape of {first.name} changes from {first.shape} in {first_path} "
                 f"to {matrix.shape} in {path}.",
-                "these are different models: pick one run with --glob.",
+                say("these are different models: pick one run with {}.", flag("glob")),
             )

@@ -7,8 +7,8 @@ import numpy as np
 
 from specstop.errors import SpecstopError
 from specstop.naming.targets import MatrixInfo, Target
+from specstop.options import Settings
 from specstop.read.checkpoints.numbering import Counters, Position
-from specstop.settings import Settings
 from specstop.spectral.indicator import Indicator, indicator
 from specstop.spectral.profile import Profile, profile
 from specstop.spectral.spectrum import NOT_FINITE, Floats

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specstop.errors import MatrixError, OptionError, import_extra
+from specstop.hints import flag, say
 from specstop.spectral.wide import solve_wide
 
 Floats = NDArray[np.float64]
@@ -72,12 +73,16 @@ def shuffled_maximum(matrix: Floats) -> float:
 
 def eigenvalues_on(device: str, matrix: Floats) -> Floats:
     """The same, computed by torch in float64."""
-    torch = import_extra("torch", "torch", "--device")
+    torch = import_extra("torch", "torch", "solving on a device")
     try:
         values = torch.linalg.eigvalsh(gram(torch.from_numpy(matrix).to(device)))
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise OptionError(
-            f"torch cannot solve in float64 on --device {device!r}: {str(error).splitlines()[0]}",
-            "name a working device such as cuda:0, or leave --device out.",
+            say(
+                "torch cannot solve in float64 on the device {!r}: {}",
+                device,
+                str(error).splitlines()[0],
+            ),
+            say("name a working device such as cuda:0, or leave {} out.", flag("device")),
         ) from None
     return denoise(values.cpu().numpy(), matrix.shape)

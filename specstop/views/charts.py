@@ -6,7 +6,6 @@ from statistics import median
 
 from specstop.commands.results import Checkpoint, ScanResult
 from specstop.views.text import WIDTH, number
-from specstop.views.wording import INDICATOR
 
 BLOCKS = " ▁▂▃▄▅▆▇█"
 HEIGHT = 2
@@ -32,7 +31,7 @@ def charts(result: ScanResult) -> list[str]:
     return [
         *_bars("α", series(lambda row: row.fit.alpha if row.fit else None), logarithmic=True),
         *_bars("x_min", series(lambda row: row.fit.x_min if row.fit else None), logarithmic=True),
-        *_bars(INDICATOR, series(lambda row: row.indicator.value if row.indicator else None)),
+        *_bars("indicator", series(lambda row: row.indicator.value if row.indicator else None)),
         "phase".ljust(MARGIN) + _phase_line([rows[-1].phase or "I" for rows in bins]),
         result.unit.ljust(MARGIN) + _axis(result, bins),
     ]

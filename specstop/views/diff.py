@@ -1,18 +1,34 @@
-"""A diff in words and tables, for the terminal, the report and a notebook."""
+"""The view of a diff."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 import click
 
 from specstop.commands.diff import DiffResult, GroupChange
-from specstop.views.text import NONE, named_table, number, plural, wrap
+from specstop.views.machine import Document, Row
+from specstop.views.text import NONE, Grid, named_table, number, plural, wrap
 
-Table = tuple[list[str], list[list[object]]]
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 LEGEND = (
     "Change is the size of the update over that of the matrix (Frobenius norms). Update rank is "
     "the update's stable rank: near 1, it has one main direction. For a layer or a kind, the rank "
     "and the shift of α are medians. One α can jump merely because its fit moves to another x_min."
 )
+
+
+def notices(result: DiffResult) -> Sequence[str]:
+    return result.warnings
+
+
+def lines(result: DiffResult) -> list[str]:
+    lines = [click.style(line, bold=True) for line in wrap(headline(result), split_words=False)]
+    for table in diff_tables(result):
+        lines += ["", *named_table(*table)]
+    return [*lines, "", *wrap(LEGEND)] if result.changed else lines
 
 
 def headline(result: DiffResult) -> str:
@@ -30,7 +46,7 @@ def _share(change: float | None) -> str:
     return NONE if change is None else f"{number(100 * change)}%"
 
 
-def group_table(name: str, groups: Sequence[GroupChange]) -> Table:
+def group_table(name: str, groups: Sequence[GroupChange]) -> Grid:
     return [name, "matrices", "change", "update rank", "α shift"], [
         [
             group.name,
@@ -43,7 +59,7 @@ def group_table(name: str, groups: Sequence[GroupChange]) -> Table:
     ]
 
 
-def matrix_table(result: DiffResult) -> Table:
+def matrix_table(result: DiffResult) -> Grid:
     return ["matrix", "change", "update rank", "α before", "after"], [
         [
             matrix.key.removesuffix(".weight"),
@@ -54,13 +70,24 @@ def matrix_table(result: DiffResult) -> Table:
     ]
 
 
-def diff_tables(result: DiffResult) -> list[Table]:
+def diff_tables(result: DiffResult) -> list[Grid]:
     summaries = group_table("kind", result.by_kind), group_table("layer", result.by_layer)
     return [*summaries, matrix_table(result)] if result.changed else []
 
 
-def diff_lines(result: DiffResult) -> list[str]:
-    lines = [click.style(line, bold=True) for line in wrap(headline(result), split_words=False)]
-    for table in diff_tables(result):
-        lines += ["", *named_table(*table)]
-    return [*lines, "", *wrap(LEGEND)] if result.changed else lines
+def summary(result: DiffResult) -> tuple[str, Grid]:
+    return headline(result), group_table("kind", result.by_kind)
+
+
+def document(result: DiffResult) -> Document:
+    return asdict(result)
+
+
+def rows(result: DiffResult) -> Iterable[Row]:
+    return (vars(m) | {"shape": "x".join(map(str, m.shape))} for m in result.matrices)
+
+
+def figure(result: DiffResult) -> "Figure":
+    from specstop.views.figures.diff import diff_figure
+
+    return diff_figure(result)

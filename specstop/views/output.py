@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from specstop.errors import OutputError
-from specstop.keywords import PathLike
+from specstop.options import PathLike
 from specstop.read.storage import cause
 
 FIGURES = (".png", ".svg", ".pdf")

@@ -3,10 +3,12 @@
 import shutil
 import textwrap
 from collections.abc import Iterable, Sequence
+from typing import Any
 from unicodedata import category
 
 WIDTH = 80
 NONE = "–"
+Grid = tuple[list[str], list[list[Any]]]  # a table's header and rows
 
 
 def columns() -> int:

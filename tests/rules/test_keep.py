@@ -5,13 +5,13 @@ from math import nan
 import numpy as np
 import pytest
 
+from specstop.options import Settings
 from specstop.rules.keep import best_by_metric, to_verdict
 from specstop.rules.rule import Decision
 from specstop.rules.timeline import Timeline
 from specstop.rules.verdict import Status
 from specstop.run.ledger import History, Save
 from specstop.run.metric import Metric
-from specstop.settings import Settings
 
 
 def saves(*steps):

@@ -9,7 +9,7 @@ import specstop
 from specstop.analysis import checkpoint_spectra
 from specstop.errors import LogError
 from specstop.read import worker
-from specstop.views.documents import analysis
+from specstop.views.scan import document
 from tests.support.planted import paper_run, spectrum, write_checkpoint, write_run
 
 VERSION_1 = Path(__file__).parent.parent / "fixtures" / "log-v1.jsonl"
@@ -48,7 +48,7 @@ def test_a_log_gives_the_results_of_its_run_with_nothing_opened_or_solved(
     opened.clear()
     monkeypatch.delattr(np.linalg, "eigvalsh")
     logged = specstop.scan(log)
-    assert analysis(logged) | {"run": ""} == analysis(direct) | {"run": ""}
+    assert document(logged) | {"run": ""} == document(direct) | {"run": ""}
     assert all((a.eigenvalues == b.eigenvalues).all() for a, b in zip(logged, direct, strict=True))
     assert specstop.fit(log).checkpoints == fits.checkpoints
     assert specstop.matrices(log)[0].key == direct.matrix.key

@@ -6,12 +6,12 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from specstop.naming.targets import Target
+from specstop.options import Settings
 from specstop.read.checkpoints.numbering import Counters
 from specstop.rules.replay import Replay
 from specstop.run.ledger import History
 from specstop.run.reading import Snapshot
 from specstop.run.record import TrainingRecord
-from specstop.settings import Settings
 
 V = "encoder.layers.0.self_attn.v_proj.weight"
 PAPER_EPOCHS = [*range(1, 56), *range(100, 106), *range(150, 156), *range(200, 206)]

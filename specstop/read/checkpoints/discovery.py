@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from specstop.errors import RunError
+from specstop.hints import flag, say
+from specstop.options import ReadOptions
 from specstop.read.checkpoints.kept import KEPT, OLD_KEPT
 from specstop.read.checkpoints.numbering import (
     SUFFIX,
@@ -34,7 +36,6 @@ from specstop.read.checkpoints.saved import (
 )
 from specstop.read.limits import FOLDER_DEPTH
 from specstop.read.storage import FileInfo, Location, cause
-from specstop.runs.options import ReadOptions
 
 CHECKPOINT_FOLDER = re.compile(
     r"(check_?point|ckpt|chkpt|snapshot|save|model|state)?[-_]?\d+", re.I
@@ -88,11 +89,15 @@ def find_run(location: Location, options: ReadOptions) -> Run:
             f"{location} cannot be read: {cause(error)}.", "check the path and your access to it."
         ) from None
     if not runs:
-        matching = f" that match --glob {options.glob!r}" if options.glob else ""
+        matching = say(" that match {}", flag("glob", value=options.glob)) if options.glob else ""
         raise NoCheckpointsError(
-            f"{location} holds no checkpoints{matching}.",
-            "give a folder of .safetensors, .pt, .pth, .bin, .ckpt or .npz files, "
-            f"no more than {FOLDER_DEPTH - 1} folders down, or pick files with --glob.",
+            say("{} holds no checkpoints{}.", location, matching),
+            say(
+                "give a folder of .safetensors, .pt, .pth, .bin, .ckpt or .npz files, no more "
+                "than {} folders down, or pick files with {}.",
+                FOLDER_DEPTH - 1,
+                flag("glob"),
+            ),
         )
     if len(runs) > 1:
         listing = "".join(

@@ -3,12 +3,12 @@
 import glob
 import os
 import re
-import shlex
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from fnmatch import translate
 
 from specstop.errors import RunError
+from specstop.hints import flag, joined, say
 from specstop.read.checkpoints.numbering import (
     SUFFIX,
     Counters,
@@ -129,18 +129,16 @@ def one_series(folder: Location, members: list[SavedCheckpoint]) -> list[SavedCh
     groups, _ = _set_aside(list(series.values()), SIDE_SERIES)
     groups, best = _set_aside(groups, BEST)
     if len(long := [group for group in groups if len(group) > 1]) > 1:
-        patterns = [shlex.quote(_glob(group, members)) for group in long]
-        listing = "".join(
-            f"\n  --glob {pattern} ({len(group)} checkpoints)"
-            for pattern, group in zip(patterns, long, strict=True)
-        )
+        choices = [
+            say("  {} ({} checkpoints)", flag("glob", value=_glob(group, members)), len(group))
+            for group in long
+        ]
         hint = "pass one of these."
         if len({member.counters.key for member in members}) == len(members) == sum(map(len, long)):
             everything = glob.escape(members[0].path.removesuffix(members[0].name)) + "*"
-            hint = f"pass one of these, or take all with --glob {shlex.quote(everything)}."
-        raise RunError(
-            f"{folder} holds {len(long)} series of checkpoints, which may be runs:{listing}", hint
-        )
+            hint = say("pass one of these, or take all with {}.", flag("glob", value=everything))
+        found = f"{folder} holds {len(long)} series of checkpoints, which may be runs:"
+        raise RunError(say("{}\n{}", found, joined("\n", choices)), hint)
     unnumbered = [
         member
         for member in members
@@ -200,7 +198,9 @@ def positioned(members: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
         ):
             raise RunError(
                 f"the number in {member.path} can be read in more than one way.",
-                "write it in plain digits, or say where it is with --position-regex.",
+                say(
+                    "write it in plain digits, or say where it is with {}.", flag("position_regex")
+                ),
             )
     return _by_varying_number(members)
 

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from specstop.errors import CheckpointError
+from specstop.hints import flag, say
 from specstop.read.checkpoints.saved import AVERAGED
 from specstop.read.formats.unpickler import Pickled, attributes, mapping
 from specstop.read.limits import NESTING, LimitError
@@ -102,7 +103,7 @@ def select(tensors: Mapping[str, T], prefix: str | None, asked: str = "") -> Map
     if OPTIMISER.search(f"{asked or prefix or ''}."):
         raise CheckpointError(
             f"keeps optimiser state, not weights, under {asked or prefix!r}.",
-            "give --within the key of a model.",
+            say("give {} the key of a model.", flag("within")),
         )
     if prefix:
         start = prefix.replace("/", ".") + "."
@@ -125,7 +126,7 @@ def no_such_part(within: str, tensors: Mapping[str, T]) -> CheckpointError:
     parts = list(dict.fromkeys(key.split(".")[0] for key in tensors))
     return CheckpointError(
         f"holds no weights under {within!r}.",
-        f"give --within one of its keys: {', '.join(parts[:10])}.",
+        say("give {} one of its keys: {}.", flag("within"), ", ".join(parts[:10])),
     )
 
 

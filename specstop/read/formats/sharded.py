@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from specstop.errors import CheckpointError
+from specstop.hints import say
 from specstop.read.checkpoints.saved import SHARD
 from specstop.read.formats.safetensors import read_safetensors
 from specstop.read.formats.tensor import Contents, Files, Tensor, Window, sizes
@@ -59,7 +60,7 @@ def read_shards(location: Location, files: Files, read: ReadFile) -> dict[str, T
             found = read(window).tensors
         except CheckpointError as error:
             raise CheckpointError(
-                f"has a shard, {name}, that {error.message}", error.hint
+                say("has a shard, {}, that {}", name, error.message), error.hint
             ) from None
         tensors.update({key: t for key, t in found.items() if homes.get(key, name) == name})
     return tensors

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from specstop.errors import MetricsError
+from specstop.hints import flag, say
 from specstop.read.checkpoints.numbering import Position
 from specstop.read.logs.metrics_log import MetricsLog
 from specstop.run.record import TrainingRecord
@@ -144,7 +145,11 @@ class Alignment:
                 raise MetricsError(
                     f"{self.source} contradicts the checkpoints, which have step {steps[-1]:g} in "
                     f"epoch {epochs[-1]:g}.",
-                    "give --metrics the log of this run, or pass --epoch-column none.",
+                    say(
+                        "give {} the log of this run, or pass {}.",
+                        flag("metrics"),
+                        flag("epoch_column", value="none"),
+                    ),
                 )
             if scale > 1:
                 self.notes.append(f"The checkpoints count {scale} steps for each in {self.source}.")
@@ -171,7 +176,11 @@ class Alignment:
         if np.isnan(passes if self.unit == "epoch" else steps).any():
             raise MetricsError(
                 f"{self.source} gives no {self.unit} for {name}, and the run counts {self.unit}s.",
-                f"pass --steps-per-epoch N, or name the column with --{self.unit}-column.",
+                say(
+                    "pass {}, or name the column with {}.",
+                    flag("steps_per_epoch", "N"),
+                    flag(f"{self.unit}_column"),
+                ),
             )
         return steps, np.maximum.accumulate(passes), values
 

@@ -9,10 +9,10 @@ from functools import lru_cache
 from itertools import chain, islice, takewhile
 
 from specstop.errors import CheckpointError, MetricsError
+from specstop.options import LogOptions
 from specstop.read.checkpoints.numbering import SUFFIX
 from specstop.read.logs import delimited, events, json_lines, trainer_state
 from specstop.read.logs.meanings import is_position
-from specstop.read.logs.options import RecordOptions
 from specstop.read.logs.table import Table, plain_name
 from specstop.read.storage import FileInfo, Location, cause
 
@@ -65,7 +65,7 @@ def _holds_a_loss(entry: FileInfo) -> bool:
         start = file.read(HEAD_BYTES)
         lines = start.decode(json.detect_encoding(start), "replace").splitlines(keepends=True)
         whole = lines if len(start) < HEAD_BYTES else lines[:-1]
-        names = _parse(entry.name, iter(whole), RecordOptions(), growing=False).columns
+        names = _parse(entry.name, iter(whole), LogOptions(), growing=False).columns
         return any(map(is_position, names)) and any("loss" in name for name in names)
     return False
 
@@ -96,7 +96,7 @@ def by_kind(entries: Iterable[FileInfo]) -> list[list[FileInfo]]:
     return [*filter(None, (*groups, [e for e in ordered if kind_of(e.name) is None]))]
 
 
-def _parse(source: str, lines: Iterator[str], options: RecordOptions, growing: bool) -> Table:
+def _parse(source: str, lines: Iterator[str], options: LogOptions, growing: bool) -> Table:
     """Its first lines tell the format."""
     head = list(islice(lines, 500))
     start, lines = "".join(head).lstrip(), chain(head, lines)
@@ -109,7 +109,7 @@ def _parse(source: str, lines: Iterator[str], options: RecordOptions, growing: b
     return delimited.read(source, whole, options.columns, clocks)
 
 
-def read_table(location: Location, options: RecordOptions, growing: bool = False) -> Table:
+def read_table(location: Location, options: LogOptions, growing: bool = False) -> Table:
     """With `growing`, a last line that has no end yet is left for the next time."""
     try:
         with location.open() as file:

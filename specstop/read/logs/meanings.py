@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 import numpy as np
 
 from specstop.errors import MetricsError
+from specstop.hints import flag, say
 from specstop.read.logs.table import Column, Table, plain_name
 
 _VALID = "(?:val|valid|validation|eval|dev)"
@@ -61,7 +62,7 @@ def find(table: Table, meaning: str, given: str | None) -> str | None:
         return next((name for name in names if name not in table.unreadable), None)
     if len(names) > 1 and not set(names) & set(table.unreadable):
         names = _fullest(table, names) if meaning == "loss" else _best_clock(table, names)
-    return _only(table, names, f"--{meaning}-column")
+    return _only(table, names, f"{meaning}_column")
 
 
 def _fullest(table: Table, names: list[str]) -> list[str]:
@@ -87,23 +88,24 @@ def _best_clock(table: Table, names: list[str]) -> list[str]:
 def find_metric(table: Table, given: str | None) -> str | None:
     word = re.escape(plain_name(given or ""))
     patterns = (word, f"val_{word}") if given else (*VALIDATION_LOSSES, VALIDATION_ACCURACY)
-    return _only(table, next(filter(None, (_matching(table, p) for p in patterns)), []), "--metric")
+    return _only(table, next(filter(None, (_matching(table, p) for p in patterns)), []), "metric")
 
 
 def _matching(table: Table, pattern: str) -> list[str]:
     return [name for name in {**table.columns, **table.unreadable} if re.fullmatch(pattern, name)]
 
 
-def _only(table: Table, names: list[str], flag: str) -> str | None:
+def _only(table: Table, names: list[str], option: str) -> str | None:
     for name in (name for name in names if name in table.unreadable):
         raise MetricsError(
-            f"{table.source}, {table.unreadable[name]}.", f"mend the file, or pass another {flag}."
+            f"{table.source}, {table.unreadable[name]}.",
+            say("mend the file, or pass another {}.", flag(option)),
         )
     for name in names[1:]:
         if not np.array_equal(table.dense(name), table.dense(names[0]), equal_nan=True):
             raise MetricsError(
                 f"{table.source} has {names[0]} and {name}, which differ.",
-                f"pass {flag} '{names[0]}' or {flag} '{name}'.",
+                say("pass {} or {}.", flag(option, value=names[0]), flag(option, value=name)),
             )
     return names[0] if names else None
 
@@ -128,5 +130,6 @@ def higher_is_better(name: str, goal: str | None) -> bool:
     if any(re.fullmatch(HIGHER, word) for word in words):
         return True
     raise MetricsError(
-        f"the name {name} does not say whether more is better.", "pass --metric-goal min or max."
+        f"the name {name} does not say whether more is better.",
+        say("pass {} or {}.", *(flag("metric_goal", value=goal) for goal in ("min", "max"))),
     )

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from specstop.errors import MetricsError
+from specstop.hints import flag, say
+from specstop.options import LogOptions
 from specstop.read.logs import conventions
 from specstop.read.logs.meanings import by_split, find, is_position
-from specstop.read.logs.options import RecordOptions
 from specstop.read.logs.table import Column, Table
 from specstop.run.restarts import replaced_rows, resume_order
 from specstop.spectral.spectrum import Floats
@@ -28,7 +29,7 @@ class MetricsLog:
 
     @classmethod
     def of(
-        cls, tables: list[Table], options: RecordOptions, latest_wins: bool = False
+        cls, tables: list[Table], options: LogOptions, latest_wins: bool = False
     ) -> "MetricsLog":
         """With `latest_wins`, a last part that starts afresh is taken alone, and not refused."""
         parts = [cls._of_one(table, options) for table in tables]
@@ -62,7 +63,7 @@ class MetricsLog:
         return log
 
     @classmethod
-    def _of_one(cls, table: Table, options: RecordOptions) -> "MetricsLog":
+    def _of_one(cls, table: Table, options: LogOptions) -> "MetricsLog":
         conventions.rename_columns(table)
         conventions.drop_trainer_summary(table, find(table, "step", options.step_column))
         step = find(table, "step", options.step_column)
@@ -72,7 +73,11 @@ class MetricsLog:
             if (bad := values[(values < 0) | (values >= 2**53)]).size:
                 raise MetricsError(
                     f"{table.source} has {bad[0]:g} under {name}, which is negative or too large.",
-                    "take that row out, or name another --step-column or --epoch-column.",
+                    say(
+                        "take that row out, or name another {} or {}.",
+                        flag("step_column"),
+                        flag("epoch_column"),
+                    ),
                 )
         by_split(table, (step, epoch))
         used, trouble = (
@@ -115,8 +120,13 @@ class MetricsLog:
             raise MetricsError(
                 f"{self.table.source} has steps that start again, as in each epoch or for each of "
                 f"several runs: {steps[back[0]]:g} follows {steps[back[0] - 1]:g}.",
-                "name a column that counts all steps with --step-column, pass --step-column none "
-                "to go by epochs, or give --metrics the files of one run.",
+                say(
+                    "name a column that counts all steps with {}, pass {} to go by epochs, or give "
+                    "{} the files of one run.",
+                    flag("step_column"),
+                    flag("step_column", value="none"),
+                    flag("metrics"),
+                ),
             )
 
 
@@ -139,7 +149,7 @@ def _check_one_run(parts: list[MetricsLog]) -> None:
             raise MetricsError(
                 f"these {len(jobs)} logs do not continue one another, so they are not one run:"
                 + listing,
-                "pass --metrics FILE for each part of the one run that you mean.",
+                say("pass {} for each part of the one run that you mean.", flag("metrics", "FILE")),
             )
 
 

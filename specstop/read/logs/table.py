@@ -1,7 +1,6 @@
 """A trainer's log as columns of numbers, whatever its format."""
 
 import re
-import shlex
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specstop.errors import MetricsError
+from specstop.hints import Phrase, flag, joined, say
 from specstop.spectral.spectrum import Floats
 
 Rows = NDArray[np.integer]
@@ -111,7 +111,8 @@ def column_names(source: str, header: Sequence[str], named: Sequence[str]) -> li
             firsts = {_run_of(name): name for name in ranked[::-1]}
             flags = [_flag_for(firsts[run]) for run in offered if run in firsts]
             raise MetricsError(
-                f"{source} holds {len(offered)} runs.", "pick one:\n  " + "\n  ".join(flags[:10])
+                f"{source} holds {len(offered)} runs.",
+                say("pick one:\n  {}", joined("\n  ", flags[:10])),
             )
         header = [
             name if run in (*asked, "") else "" for name, run in zip(header, runs, strict=True)
@@ -123,9 +124,9 @@ def _run_of(name: str) -> str:
     return " ".join(name.rpartition(" - ")[0].lower().split())
 
 
-def _flag_for(name: str) -> str:
+def _flag_for(name: str) -> Phrase:
     trains = "loss" in (plain := plain_name(name)) and "val" not in plain
-    return f"{'--loss-column' if trains else '--metric'} {shlex.quote(name)}"
+    return flag("loss_column" if trains else "metric", value=name)
 
 
 @lru_cache(maxsize=4096)

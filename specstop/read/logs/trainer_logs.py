@@ -7,15 +7,16 @@ from dataclasses import replace
 import numpy as np
 
 from specstop.errors import MetricsError, OptionError, SpecstopError
+from specstop.hints import flag, named, say
+from specstop.options import LogOptions, as_tuple
 from specstop.read.checkpoints.discovery import Run
 from specstop.read.checkpoints.numbering import from_name
 from specstop.read.logs.alignment import Alignment
 from specstop.read.logs.files import STATE, by_kind, is_trainers_log, listing, logs_in, read_table
 from specstop.read.logs.meanings import NoSuchColumnError
 from specstop.read.logs.metrics_log import MetricsLog
-from specstop.read.logs.options import RecordOptions
 from specstop.read.logs.table import plain_name
-from specstop.read.storage import FileInfo, Location, cause
+from specstop.read.storage import FileInfo, Location, cause, locate
 from specstop.run import restarts
 from specstop.run.ledger import History
 from specstop.run.record import TrainingRecord
@@ -24,7 +25,7 @@ from specstop.run.record import TrainingRecord
 class TrainerLogs:
     """`groups` holds one log each: first the files that the user named, then those found."""
 
-    def __init__(self, options: RecordOptions) -> None:
+    def __init__(self, options: LogOptions) -> None:
         self.options = options
         self.groups: list[list[FileInfo]] = []
         self.modified = 0.0  # of the log that gave the record
@@ -34,12 +35,16 @@ class TrainerLogs:
         self._logs: dict[tuple[tuple[FileInfo, ...], bool], MetricsLog | SpecstopError] = {}
 
     def set_files(self, found: list[list[FileInfo]], growing: bool = False) -> None:
-        given = [entry for file in self.options.files for entry in _expand(file, growing)]
+        given = [
+            entry
+            for file in as_tuple(self.options.metrics or None)
+            for entry in _expand(locate(file), growing)
+        ]
         self.groups, self._growing = [given] * bool(given) + found, growing
         self._logs = {k: log for k, log in self._logs.items() if list(k[0]) in self.groups}
 
     def is_given(self, group: list[FileInfo]) -> bool:
-        return bool(self.options.files) and group is self.groups[0]
+        return bool(self.options.metrics) and group is self.groups[0]
 
     def read(self, group: list[FileInfo], beside_weights: bool = False) -> MetricsLog:
         """Of unrelated logs that lie beside checkpoints, the latest is taken for theirs."""
@@ -106,7 +111,12 @@ class TrainerLogs:
                 and not self._growing
             ):
                 raise NoSuchColumnError(
-                    f"{found.source or 'the run'} has no column {name} for --{meaning}-column.",
+                    say(
+                        "{} has no column {} for {}.",
+                        found.source or "the run",
+                        name,
+                        named(f"{meaning}_column"),
+                    ),
                     "give the name as the log has it.",
                 )
         return found, unit, notes
@@ -124,7 +134,9 @@ def _expand(file: Location, growing: bool) -> list[FileInfo]:
             return []
         raise MetricsError(f"{file} cannot be read: {cause(error)}.", "check the path.") from None
     if entry.is_dir and not (groups := by_kind(logs_in(file, everywhere=True))):
-        raise MetricsError(f"{file} holds no log that specstop knows.", "give --metrics the file.")
+        raise MetricsError(
+            f"{file} holds no log that specstop knows.", say("give {} the file.", flag("metrics"))
+        )
     return groups[0] if entry.is_dir else [entry]
 
 

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from specstop.errors import MatrixError
+from specstop.hints import flag, say
 from specstop.naming.keys import TABLE, Projection, model_row
-from specstop.runs.options import ReadOptions
+from specstop.options import ReadOptions
 from specstop.spectral.spectrum import Shape
 
 MAX_HEADS = 4096
-CHECK_HEADS = "check --heads, --kv-heads and --layout, or pass the model's --config."
+CHECK_HEADS = say(
+    "check {}, {} and {}, or pass the model's {}.",
+    *map(flag, ("heads", "kv_heads", "layout", "config")),
+)
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,10 @@ class Fused:
             raise MatrixError(
                 f"fuses Q, K and V in {self.projection.key!r}, and specstop does not know how this "
                 f"variant of {kind} lays them out.",
-                "see the model's source, and pass --layout stacked|per-head if it is one of those.",
+                say(
+                    "see the model's source, and pass {} if it is one of those.",
+                    flag("layout", "stacked|per-head"),
+                ),
             )
         return {}
 
@@ -105,7 +112,7 @@ class Fused:
         if model_row(self.config).get(self.projection.module) != "gated" or not heads:
             raise MatrixError(
                 f"has more than Q in {self.projection.key!r}, which has twice its outputs.",
-                "pass the model's --config, or pick its K or V.",
+                say("pass the model's {}, or pick its K or V.", flag("config")),
             )
         if heads > MAX_HEADS or self.shape[0] % (2 * heads):
             raise self._misfit(f"{heads} heads")
@@ -136,7 +143,8 @@ class Fused:
         if self.options.kv_heads:
             if not heads:
                 raise MatrixError(
-                    "needs the number of query heads to go with --kv-heads.", "pass --heads N too."
+                    say("needs the number of query heads to go with {}.", flag("kv_heads")),
+                    say("pass {} too.", flag("heads", "N")),
                 )
             groups = heads + 2 * self.options.kv_heads
             if total % groups or q not in (None, total // groups * heads):
@@ -173,7 +181,7 @@ class Fused:
         return MatrixError(
             f"stores {parts} interleaved by head in {self.projection.key!r}, "
             "and no config.json gives the head count.",
-            "pass --heads N, or --config PATH.",
+            say("pass {}, or {}.", flag("heads", "N"), flag("config", "PATH")),
         )
 
     def _misfit(self, what: str) -> MatrixError:

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from specstop.errors import MatrixError
+from specstop.options import ReadOptions
 from specstop.read.formats import nesting
 from specstop.read.formats.tensor import Tensor, as_bits
 from specstop.read.storage import cause
 from specstop.read.weights import lora
 from specstop.read.weights.loading import read_config
 from specstop.read.weights.model import Model
-from specstop.runs.options import ReadOptions
 from specstop.spectral.spectrum import Floats, as_matrix
 
 

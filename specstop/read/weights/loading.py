@@ -1,14 +1,14 @@
 """Open one checkpoint as a model, with its config, position and any LoRA base."""
 
 import glob
-import shlex
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
 from specstop.errors import CheckpointError, MatrixError, OptionError, SpecstopError
-from specstop.keywords import PathLike
+from specstop.hints import flag, say
+from specstop.options import PathLike, ReadOptions
 from specstop.read.checkpoints.discovery import find_run
 from specstop.read.checkpoints.saved import SavedCheckpoint
 from specstop.read.formats import nesting, read_checkpoint
@@ -27,7 +27,6 @@ from specstop.read.weights import lora
 from specstop.read.weights.lora import AdapterError
 from specstop.read.weights.model import Model
 from specstop.read.weights.refusals import CONSOLIDATE, MERGE_FIRST, QUANTISED
-from specstop.runs.options import ReadOptions
 
 IS_A_MEAN = "is a mean that specstop made, not a checkpoint."
 
@@ -38,7 +37,9 @@ def read_config(path: PathLike) -> dict[str, Any]:
     try:
         return (location if location.is_file() else location / "config.json").read_json()
     except CheckpointError as error:
-        raise OptionError(f"--config {location} {error.message}", "give a config.json.") from None
+        raise OptionError(
+            say("{} {}", flag("config", value=str(location)), error.message), "give a config.json."
+        ) from None
 
 
 @contextmanager
@@ -51,7 +52,7 @@ def about(path: object) -> Iterator[None]:
 
 
 def with_path(path: object, error: SpecstopError) -> SpecstopError:
-    return type(error)(f"{path} {error.message}", error.hint)
+    return type(error)(say("{} {}", path, error.message), error.hint)
 
 
 @contextmanager
@@ -99,7 +100,7 @@ def read_saved(candidate: SavedCheckpoint, options: ReadOptions, files: Files) -
         )
         raise MatrixError(
             f"holds several weight files: {names}.",
-            f"pick one, as in --glob {shlex.quote(pattern)}.",
+            say("pick one, as in {}.", flag("glob", value=pattern)),
         )
     contents = read_checkpoint(candidate.weights, files, options.within)
     if contents.is_mean and candidate.one_of_several:
@@ -117,7 +118,7 @@ def _merged(model: Model, adapter: dict[str, Any], folder: Location, files: File
     if not adapter:
         raise AdapterError(
             "holds LoRA factors, and no adapter_config.json gives their scale.",
-            f"pass that file as --config PATH, or {MERGE_FIRST}",
+            say("pass that file as {}, or {}", flag("config", "PATH"), MERGE_FIRST),
         )
     lora.check_variant(adapter)
     factors, adapter = lora.as_peft(model.tensors, adapter)
@@ -136,18 +137,21 @@ def _base(location: Location, files: Files) -> Model:
     try:
         candidates = find_run(location, ReadOptions()).candidates
         if len(candidates) > 1:
-            raise MatrixError("holds several checkpoints.", "give --base one of them.")
+            raise MatrixError(
+                "holds several checkpoints.", say("give {} one of them.", flag("base"))
+            )
         base = _load(candidates[0], ReadOptions(), files)
     except SpecstopError as error:
         raise AdapterError(
-            f"is a LoRA adapter whose base, {location}, cannot be used: {error.message}", error.hint
+            say("is a LoRA adapter whose base, {}, cannot be used: {}", location, error.message),
+            error.hint,
         ) from None
     marked = base.config.get("quantization_config") or base.config.get("quantization")
     weights = (tensor for key, tensor in base.tensors.items() if key.endswith("weight"))
     if marked or any(map(QUANTISED.search, base.tensors)) or {t.dtype for t in weights} - {*FLOATS}:
         raise AdapterError(
             f"is a LoRA adapter whose base, {location}, is quantised.",
-            "pass --base MODEL with the same model in 16 bits or more.",
+            say("pass {} with the same model in 16 bits or more.", flag("base", "MODEL")),
         )
     return base
 
@@ -167,5 +171,5 @@ def _base_location(options: ReadOptions, adapter: dict[str, Any], folder: Locati
     raise AdapterError(
         f"is a LoRA adapter, and its base model ({named or 'unnamed'}) is neither a local folder "
         "nor in the Hugging Face cache.",
-        "pass --base MODEL with the model that the adapter was trained on.",
+        say("pass {} with the model that the adapter was trained on.", flag("base", "MODEL")),
     )

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from specstop.errors import MatrixError
+from specstop.hints import flag, say
 from specstop.naming.keys import PEFT_PREFIX, layer_of, plain_key, projections, submodel_of
 from specstop.read.formats.tensor import FLOATS, Tensor, flattened, transposed
 from specstop.read.weights.refusals import MERGE_FIRST
@@ -124,7 +125,9 @@ def merge(
         if up is None or (target is None and (role or re.search(r"attn$|attention$", name))):
             raise MatrixError(
                 f"adapts {name!r}, but its base weight or its lora_B is missing.",
-                "pass --base MODEL with the model that the adapter was trained on.",
+                say(
+                    "pass {} with the model that the adapter was trained on.", flag("base", "MODEL")
+                ),
             )
         if target is None:
             lost.add(layer_of(f"{name}.weight"))
@@ -187,7 +190,7 @@ def _sum(
     if up.shape[1] != rank or weight.shape != (shape[::-1] if flipped else shape):
         raise MatrixError(
             f"adapts {module!r} with shape {shape}, but the base has {weight.shape}.",
-            "pass --base MODEL with the model that the adapter was trained on.",
+            say("pass {} with the model that the adapter was trained on.", flag("base", "MODEL")),
         )
     patterns = config.get("alpha_pattern") or {}
     alpha = next(

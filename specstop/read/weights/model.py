@@ -12,10 +12,10 @@ import numpy as np
 from specstop.errors import MatrixError
 from specstop.naming.keys import Projection, configured_stack, own_config, projections
 from specstop.naming.targets import MatrixInfo, Target, choose, default
+from specstop.options import ReadOptions
 from specstop.read.formats.tensor import Tensor, flattened, parsing
 from specstop.read.weights.fused import Fused, Slice, config_size
 from specstop.read.weights.refusals import MERGE_FIRST, check_alone, check_matrix, check_whole
-from specstop.runs.options import ReadOptions
 from specstop.spectral.spectrum import Floats
 
 ATTENTION = re.compile(r"qkv|att(n|ention)|mha", re.IGNORECASE)

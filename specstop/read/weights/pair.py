@@ -6,15 +6,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from specstop.errors import MatrixError, OptionError
-from specstop.keywords import PathLike
 from specstop.naming.keys import key_in_base, plain_key
 from specstop.naming.targets import Target
+from specstop.options import PathLike, ReadOptions
 from specstop.read.checkpoints.discovery import find_run
 from specstop.read.hub import locate_model
 from specstop.read.weights.loading import about, open_model
 from specstop.read.weights.lora import base_key
 from specstop.read.weights.model import Model
-from specstop.runs.options import ReadOptions
 
 
 class Opened(NamedTuple):

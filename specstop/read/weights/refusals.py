@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from specstop.errors import MatrixError
+from specstop.hints import flag, say
 from specstop.read.formats.tensor import FLOATS, Tensor
 from specstop.read.limits import MATRIX_ELEMENTS, MATRIX_WIDTH, LimitError
 from specstop.read.weights.fused import config_size
@@ -47,7 +48,7 @@ def check_matrix(key: str, matrix: Tensor, tensors: Mapping[str, Tensor]) -> Non
     if len(shape) != 2:
         raise MatrixError(
             f"stores {key!r} with shape {shape}, which is not 2-D.",
-            "pick a 2-D tensor with --matrix; `specstop matrices --all` lists them.",
+            say("pick a 2-D tensor with {}; `specstop matrices --all` lists them.", flag("matrix")),
         )
     if min(shape) > MATRIX_WIDTH or shape[0] * shape[1] > MATRIX_ELEMENTS:
         raise LimitError(

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from specstop.backtesting.trials import METHODS, MODES, kept
 from specstop.commands.backtest import RunTrials
-from specstop.settings import Settings
+from specstop.options import Settings
 from specstop.views.figures import style
 
 COLOURS = (

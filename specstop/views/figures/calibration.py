@@ -5,7 +5,7 @@ import math
 import numpy as np
 from matplotlib.figure import Figure
 
-from specstop.spectral.calibration import Calibration
+from specstop.commands.calibrate import Calibration
 from specstop.views.figures import style
 
 

@@ -8,10 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from specstop.commands.results import ScanResult
+from specstop.views.compare import run_names
 from specstop.views.figures import style
 from specstop.views.figures.scan import loss_curves
 from specstop.views.figures.style import floats, line, literal
-from specstop.views.tables import run_names
 
 LABELS = (
     "α, with 95%",

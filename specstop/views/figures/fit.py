@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from specstop.commands.results import Checkpoint, FitResult
-from specstop.settings import PAPER_X_MIN
+from specstop.options import PAPER_X_MIN
 from specstop.spectral.spectrum import Floats, Shape
 from specstop.spectral.tail import TailFit, fit_tail
 from specstop.views.figures import style

@@ -7,9 +7,9 @@ from matplotlib.figure import Figure
 from specstop.commands.results import ScanResult
 from specstop.rules.phases import SETTLED
 from specstop.spectral.spectrum import Floats
-from specstop.views import wording
 from specstop.views.figures import style
 from specstop.views.figures.style import floats, line, literal
+from specstop.views.verdict import headline
 
 PHASE_COLOURS = {"I": style.GREY, "II": style.SKY, "III": style.ORANGE}
 LEGEND_ABOVE = {
@@ -38,7 +38,7 @@ def scan_figure(result: ScanResult) -> Figure:
     figure = Figure(figsize=(6.5, 1.0 + (1.25 if spectral else 2) * count))
     panels = list(figure.subplots(count, sharex=True, squeeze=False)[:, 0])
     title = result.matrix.name if result.verdict.kept_by in ("window", "peak") else result.run
-    figure.suptitle(f"{literal(title, 32)}: {wording.headline(result, with_path=False)}")
+    figure.suptitle(f"{literal(title, 32)}: {headline(result, with_path=False)}")
     if spectral:
         _shade_phases(panels, result)
         _spectrum(panels, result)

@@ -14,8 +14,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
 from specstop.commands.results import Checkpoint
-from specstop.keywords import PathLike
-from specstop.settings import Settings
+from specstop.options import PathLike, Settings
 from specstop.spectral.interval import with_interval
 from specstop.spectral.spectrum import Floats
 from specstop.views.output import write_output

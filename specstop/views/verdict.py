@@ -1,22 +1,18 @@
-"""The sentences about a result, shared by the terminal and the report."""
-
-from __future__ import annotations
+"""A verdict in words: the answer, its reason, and what each kind of evidence says."""
 
 import os
 import shlex
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from specstop.commands.results import FitResult, ScanResult
-from specstop.naming.targets import MatrixInfo
-from specstop.rules.verdict import Status
-from specstop.views.text import number, percent, plural, signed, span
+import click
 
-if TYPE_CHECKING:
-    from specstop.commands.survey import SurveyResult
+from specstop.commands.results import ScanResult
+from specstop.rules.verdict import Status, Verdict
+from specstop.views.machine import Document, attributes_of
+from specstop.views.text import number, percent, safe, signed, span, wrap
 
-INDICATOR = "indicator"
 EVIDENCE = {"window": "Spectrum", "loss": "Training loss"}
+
+
 LIMITS_OF_TRUST = (
     "Where the run has a validation metric, the default rule keeps that metric's best checkpoint.",
     "Memorising shows only after two epochs, in a loss that is logged several times an epoch. "
@@ -25,28 +21,26 @@ LIMITS_OF_TRUST = (
     "We tested small models and small public projects. Run `backtest` on your own runs before "
     "you let it stop a job.",
 )
-PHASE_MEANINGS = {"I": "exploration", "II": "stable heavy tail", "III": "saturation"}
 
 
-def describe_run(result: FitResult) -> str:
-    if not len(result):
-        return "judged by the trainer's log alone"
-    text = plural(len(result), "checkpoint")
-    first, last = result[0].position, result[-1].position
-    if first is not None:
-        text += f", {result.unit}{'s' * (first != last)} {span(first, last)}"
-    return text + (f", {len(result.skipped)} skipped" if result.skipped else "")
+COLOURS = {"stop": "green", "continue": "cyan", "inconclusive": "yellow"}
 
 
-def describe_matrix(matrix: MatrixInfo) -> str:
-    key = "" if matrix.name == matrix.key else f" = {matrix.key}"
-    cut = f", {matrix.slice}" + " (assumed)" * bool(matrix.assumed) if matrix.slice else ""
-    part = " (V of a fused tensor)" if matrix.slice and matrix.name[-1] == "v" else ""
-    return f"{matrix.name}{key}{cut}{part}, {shape(matrix)}"
+def verdict_lines(result: ScanResult) -> list[str]:
+    colour = COLOURS[result.verdict.status]
+    head = wrap(headline(result), rest="  ", split_words=False)
+    lines = [click.style(line, fg=colour, bold=True) for line in head]
+    for text in explanation(result):
+        lines += wrap(text, "  ", split_words=False)
+    if offer := average_offer(result):
+        lines += [f"  {offer[0]}", f"    {safe(offer[1])}"]
+    return lines
 
 
-def shape(matrix: MatrixInfo) -> str:
-    return "×".join(map(str, matrix.shape))
+def verdict_document(found: Verdict) -> Document:
+    return (attributes_of(found, "window", "cautions", "checkpoint", "advice") or {}) | {
+        "figure": attributes_of(found.figure)
+    }
 
 
 def status_word(result: ScanResult) -> str:
@@ -195,48 +189,3 @@ def _next_step(result: ScanResult) -> list[str]:
     if verdict.position is not None and not verdict.path:
         steps.append(f"No checkpoint was found here: use the one nearest to that {unit}.")
     return [" ".join(steps)] if steps else []
-
-
-def yes_no(value: bool) -> str:
-    return "yes" if value else "no"
-
-
-def survey_findings(result: SurveyResult) -> list[str]:
-    lines, count, agreement = [], len(result.matrices), result.agreement
-    if result.default:
-        lines.append(f"The default, {result.default.name}, ranks {result.default.rank} of {count}.")
-    else:
-        lines.append("The default matrix is not among those ranked.")
-    lines.append(
-        f"Verdicts: {agreement.stop} stop, {agreement.continue_} continue, "
-        f"{agreement.inconclusive} inconclusive."
-    )
-    if agreement.stop:
-        lines[-1] += (
-            f" The stops lie at {result.unit}s {span(agreement.earliest, agreement.latest)}, "
-            f"with a median of {agreement.median}."
-        )
-    if result.winner is None:
-        return [*lines, "No matrix gives a verdict, so none wins."]
-    if result.winner is not result.default:
-        lines.append(
-            f"{result.winner.name} wins, but only the default's stops have been tested. Before you "
-            "act on another's, run `specstop backtest` with that --matrix on past runs."
-        )
-    return lines
-
-
-def command(name: str, runs: Sequence[object], options: dict[str, object]) -> str:
-    """A command line with the options that affect results; none of them holds a credential."""
-    words = ["specstop", name, *map(str, runs)]
-    for option, value in options.items():
-        if value not in (None, False) and option not in (
-            "log",
-            "jobs",
-            "scheduler",
-            "device",
-            "progress",
-        ):
-            for each in value if isinstance(value, list | tuple) else [value]:
-                words += [f"--{option.replace('_', '-')}", *([] if each is True else [str(each)])]
-    return shlex.join(words)

@@ -1,0 +1,191 @@
+"""Each command's arguments and help. Each makes one call, and shows its result."""
+
+from typing import Any
+
+import click
+
+import specstop
+from specstop.cli import flags
+from specstop.cli.printing import Invocation
+from specstop.options import taken_by
+from specstop.views.text import wrap
+
+one_run = click.argument("run", default=".")
+several_runs = click.argument("runs", metavar="RUN...", nargs=-1, required=True)
+
+
+@flags.command(
+    "scan",
+    "Find the phases of a run, and where to stop.",
+    "scan checkpoints/",
+    "scan checkpoints/ --rule peak --plot scan.png",
+)
+@one_run
+@flags.matrix(patterns=True)
+@click.option("--all", "every_row", is_flag=True, help="Print a row for every checkpoint.")
+@click.option("--check", is_flag=True, help="Exit with 1 unless the verdict is stop.")
+def scan(run: str, every_row: bool, check: bool, **given: Any) -> None:
+    """Print the training phases of RUN and the checkpoint at which to stop.
+
+    RUN is a folder of checkpoints, an fsspec URL or a spectrum log.
+    """
+    use = Invocation(given)
+    found: Any = use.call(specstop.scan, run)
+    several = isinstance(found, list)
+    use.show(found, None if several else lambda lines: lines(found, every_row))
+    if check and not all(each.verdict.should_stop for each in (found if several else [found])):
+        click.get_current_context().exit(1)
+
+
+@flags.command(
+    "average",
+    "Write the mean of a run's checkpoints: a better model than any one.",
+    "average out/ -o out-mean",
+    "average out/ --start 400 --end 900 -o mean.safetensors",
+    plots=False,
+)
+@one_run
+@click.option(
+    "-o",
+    "--output",
+    metavar="OUT",
+    help="A new folder; or one file, if it ends in .safetensors or as the checkpoints do.",
+)
+def average(run: str, **given: Any) -> None:
+    """Average a span of the checkpoints of RUN, chosen with no validation data."""
+    use = Invocation(given)
+    use.show(use.call(specstop.average, run, doing="Averaging"))
+
+
+@flags.command(
+    "diff",
+    "Show what a training changed, matrix by matrix.",
+    "diff out/checkpoint-60",
+    "diff google-bert/bert-base-uncased tuned/ --plot diff.png",
+)
+@click.argument("first", metavar="BASE|ADAPTER")
+@click.argument("tuned", required=False)
+@click.option(
+    "--base", metavar="MODEL", help="An adapter's base: a path, or a Hub id in the local cache."
+)
+def diff(first: str, tuned: str | None, base: str | None, **given: Any) -> None:
+    """Compare each matrix of TUNED with BASE, or of an ADAPTER with its own base.
+
+    Each is a file, a folder or a Hub id in the local Hugging Face cache. A run stands for its last
+    checkpoint.
+    """
+    use = Invocation(given)
+    if base and tuned:
+        raise specstop.OptionError("BASE and --base both name a base.", "give one of them.")
+    models = (base, first) if base else (first, tuned)
+    use.show(use.call(specstop.diff, *models, doing="Comparing"))
+
+
+@flags.command(
+    "fit",
+    "Test whether a matrix is heavy-tailed (Algorithm 1).",
+    "fit --matrix en.0.s.a.v",
+    "fit checkpoints/ --at 40 --plot tail.pdf",
+)
+@click.argument("path", default=".")
+@flags.matrix(patterns=True)
+def fit(path: str, **given: Any) -> None:
+    """Fit a power law to a matrix's eigenvalues, and say whether the tail is heavy.
+
+    PATH is one checkpoint, a run or a spectrum log.
+    """
+    use = Invocation(given)
+    found = use.call(specstop.fit, path, doing="Fitting")
+    use.show(found, (lambda lines: lines(found, every_layer=True)) if given["all"] else None)
+
+
+@flags.command(
+    "calibrate_c",
+    "Find how closely a tail must follow a power law (C).",
+    "calibrate-C",
+    "calibrate-C --n-tail 30,60 --quantile 0.99",
+)
+def calibrate(**given: Any) -> None:
+    """Find C, which sets how closely a tail must follow a power law.
+
+    The paper's indicator is C / sqrt(n) minus the KS distance between a tail of n eigenvalues and
+    its fitted power law. This draws true power laws, and prints a C that nearly all of them pass.
+    Give it to other commands as --C. Their default, 2, is what the default settings here give.
+    """
+    use = Invocation(given)
+    use.show(use.call(specstop.calibrate_c, doing="Simulating"))
+
+
+@flags.command(
+    "matrices", "List the matrices that --matrix can ask for.", "matrices checkpoints/", plots=False
+)
+@click.argument("path", default=".")
+def matrices(path: str, **given: Any) -> None:
+    """List the name, shape, dtype, key and slice of each attention matrix in PATH."""
+    use = Invocation(given)
+    use.show(specstop.matrices(path, **use.options))
+
+
+@flags.command(
+    "survey",
+    "Rank every attention matrix of a run.",
+    "survey checkpoints/",
+    "survey checkpoints/ --matrix '*.v' --every 2",
+)
+@one_run
+@click.option(
+    "--matrix",
+    metavar="PATTERN",
+    multiple=True,
+    help="Only these; may be repeated. [default: every Q, K and V]",
+)
+def survey(run: str, **given: Any) -> None:
+    """Fit every Q, K and V of RUN, and rank them by how heavy and steady their tails are."""
+    from specstop.views.common import command_line
+
+    use, command = Invocation(given), None
+    result = use.call(specstop.survey, run)
+    if result.winner:
+        fitting = taken_by("fit", use.options) | {"x_min": None}
+        command = command_line("fit", [run], {"matrix": result.winner.name} | fitting)
+    use.show(result, lambda lines: lines(result, command), command=command)
+
+
+@flags.command(
+    "report",
+    "Write one HTML page about one run or several.",
+    "report checkpoints/ -o report.html --survey",
+    plots=False,
+)
+@click.argument("runs", metavar="[RUN]...", nargs=-1)
+@click.option(
+    "-o", "--output", metavar="FILE", default="report.html", show_default=True, help="The page."
+)
+@flags.matrix()
+def report(runs: tuple[str, ...], output: str, **given: Any) -> None:
+    """Write the verdict, figures and tables of each RUN as one self-contained page."""
+    use = Invocation(given)
+    result = use.call(specstop.report, runs if runs[1:] else (*runs, ".")[0], output)
+    use.show(result, lambda _: wrap(f"Wrote {output}", split_words=False), output=output)
+
+
+@flags.command(
+    "backtest",
+    "Check the rules on past runs that have validation metrics.",
+    "backtest runs/* --plot regret.png",
+)
+@several_runs
+@flags.matrix()
+def backtest(runs: tuple[str, ...], **given: Any) -> None:
+    """Give the regret and saving of each rule and baseline, in hindsight and live."""
+    use = Invocation(given)
+    use.show(use.call(specstop.backtest, runs))
+
+
+@flags.command("compare", "Show several runs side by side.", "compare runs/* --plot runs.png")
+@several_runs
+@flags.matrix()
+def compare(runs: tuple[str, ...], **given: Any) -> None:
+    """Print the phases, stop, peak and regret of each RUN or spectrum log in one table."""
+    use = Invocation(given)
+    use.show(use.call(specstop.compare, runs))

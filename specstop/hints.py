@@ -1,0 +1,52 @@
+"""Sentences that name an option, which is `--kv-heads N` in a shell and `kv_heads=N` in Python."""
+
+import shlex
+
+
+class Phrase(str):
+    """Text in both spellings. As a plain string it has the shell's, unless `for_python` made it."""
+
+    in_shell: str
+    in_python: str
+
+
+def _phrase(text: str, in_shell: str, in_python: str) -> Phrase:
+    phrase = Phrase(text)
+    phrase.in_shell, phrase.in_python = in_shell, in_python
+    return phrase
+
+
+def flag(name: str, placeholder: str = "", *, value: object = None) -> Phrase:
+    """An option to pass: with a placeholder such as N, with a value, or alone."""
+    in_shell, in_python = placeholder, placeholder
+    if value is not None:
+        in_shell, in_python = "" if value is True else shlex.quote(str(value)), repr(value)
+    text = f"{named(name)} {in_shell}".rstrip()
+    return _phrase(text, text, f"{name}={in_python}")
+
+
+def named(name: str) -> Phrase:
+    """An option as the subject of a sentence."""
+    text = "--" + name.replace("_", "-")
+    return _phrase(text, text, name)
+
+
+def say(template: str, *values: object) -> Phrase:
+    """`template.format(*values)`. Only a phrase among the values changes with the spelling."""
+    in_shell = template.format(*(getattr(value, "in_shell", value) for value in values))
+    in_python = template.format(*(getattr(value, "in_python", value) for value in values))
+    return _phrase(in_shell, in_shell, in_python)
+
+
+def joined(separator: str, phrases: list[Phrase]) -> Phrase:
+    return say(separator.join("{}" for _ in phrases), *phrases)
+
+
+def for_python(text: str) -> str:
+    if not isinstance(text, Phrase):
+        return text
+    return _phrase(text.in_python, text.in_shell, text.in_python)
+
+
+def for_shell(text: str) -> str:
+    return text.in_shell if isinstance(text, Phrase) else text

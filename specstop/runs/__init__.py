@@ -1,1 +1,0 @@
-"""Finding a run, ordering its checkpoints, and storage."""

@@ -1,0 +1,63 @@
+"""The view of a calibration of C."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from specstop.commands.calibrate import POOLED_QUANTILE, Calibration
+from specstop.views.machine import Document, Row, attributes_of, grid_of
+from specstop.views.text import Grid, percent, plural, table, wrap
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def notices(result: Calibration) -> list[str]:
+    return []
+
+
+def lines(result: Calibration) -> list[str]:
+    levels = list(result.cells[0].quantiles)
+    header = ["α", "n_tail", *(percent(float(level)) for level in levels), "max"]
+    rows = [
+        [
+            f"{cell.alpha:g}",
+            cell.n_tail,
+            *(f"{s:.3f}" for s in (*cell.quantiles.values(), cell.max)),
+        ]
+        for cell in result.cells
+    ]
+    rounded = result.quantile == POOLED_QUANTILE and result.pooled != result.C
+    how = f", {result.pooled:.3f}, rounded up to a multiple of 0.5" if rounded else ""
+    return [
+        f"KS distance × √n of true power laws: {plural(result.cells[0].trials, 'trial')} a row, "
+        f"seed {result.seed}",
+        "",
+        *table(header, rows, left=0),
+        "",
+        *wrap(f"C = {result.C:.4g}: the pooled {100 * result.quantile:g}% quantile{how}."),
+        *wrap(
+            "The paper's indicator is positive where a tail of n eigenvalues lies within C / √n "
+            "of its power law. Pass it to `scan` as --C."
+        ),
+    ]
+
+
+def summary(result: Calibration) -> tuple[str, Grid]:
+    return "", grid_of(rows(result))
+
+
+def document(result: Calibration) -> Document:
+    return vars(result) | {"cells": [attributes_of(cell, "samples") for cell in result.cells]}
+
+
+def rows(result: Calibration) -> Iterable[Row]:
+    for cell in result.cells:
+        own: Row = {"alpha": cell.alpha, "n_tail": cell.n_tail, "trials": cell.trials}
+        quantiles = {f"q{level}": value for level, value in cell.quantiles.items()}
+        yield own | quantiles | {"max": cell.max, "C": result.C}
+
+
+def figure(result: Calibration) -> "Figure":
+    from specstop.views.figures.calibration import calibration_figure
+
+    return calibration_figure(result)

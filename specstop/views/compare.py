@@ -1,0 +1,96 @@
+"""The view of several runs side by side."""
+
+from collections.abc import Iterable, Sequence
+from itertools import product
+from typing import TYPE_CHECKING
+
+from specstop.commands.compare import CompareResult
+from specstop.commands.results import FitResult, ScanResult
+from specstop.views import scan
+from specstop.views.machine import Document, Row
+from specstop.views.scan import PHASE_MEANINGS
+from specstop.views.text import WIDTH, Grid, percent, safe, shorten, span, table, wrap
+from specstop.views.verdict import recommended_path, status_word
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def notices(result: CompareResult) -> list[str]:
+    of_each = [f"{run.run}: {notice}" for run in result.runs for notice in scan.notices(run)]
+    return [*of_each, *result.warnings]
+
+
+def lines(result: CompareResult) -> list[str]:
+    header, rows = comparison_table(result.runs)
+    rest = max(map(len, table(header[1:], [row[1:] for row in rows])))
+    rows = [[shorten(row[0], max(8, WIDTH - 2 - rest)), *row[1:]] for row in rows]
+    note = (
+        "I to III are the phases, and peak is the paper's. Regret is the validation metric at the "
+        "checkpoint to keep, against the run's best."
+    )
+    paths = [path for run in result.runs if (path := recommended_path(run))]
+    keep = ["", "Keep:", *(f"  {safe(path)}" for path in paths)] if paths else []
+    return [*table(header, rows), *keep, "", *wrap(note)]
+
+
+def comparison_table(runs: Sequence[ScanResult]) -> Grid:
+    header = ["run", "unit", "I", "II", "III", "verdict", "keep", "peak", "regret"]
+    rows: list[list[object]] = []
+    for name, result in zip(run_names(runs), runs, strict=True):
+        spans = {phase.phase: span(phase.first, phase.last) for phase in result.phases}
+        choices = [result.verdict.position, result.peak and result.peak.position]
+        regret = percent(result.validation.regret if result.validation else None, 1)
+        rows.append(
+            [
+                name,
+                result.unit,
+                *map(spans.get, PHASE_MEANINGS),
+                status_word(result),
+                *choices,
+                regret,
+            ]
+        )
+    return header, rows
+
+
+def run_names(runs: Sequence[FitResult]) -> list[str]:
+    """Without the folders that all of them share at either end."""
+    paths = [result.run.removesuffix(".jsonl").split("/") for result in runs]
+    for end in (0, -1):
+        while min(map(len, paths)) > 1 and len({path[end] for path in paths}) == 1:
+            paths = [path[:-1] if end else path[1:] for path in paths]
+    return ["/".join(path) for path in paths]
+
+
+def summary(result: CompareResult) -> tuple[str, Grid]:
+    return "Runs side by side", comparison_table(result.runs)
+
+
+def document(result: CompareResult) -> Document:
+    return {"runs": list(map(scan.document, result.runs))}
+
+
+def rows(result: CompareResult) -> Iterable[Row]:
+    for run in result.runs:
+        own: Row = {"run": run.run, "matrix": run.matrix.name or None, "unit": run.unit}
+        phases = {phase.phase: phase for phase in run.phases}
+        for name, end in product(PHASE_MEANINGS, ("first", "last")):
+            own[f"phase_{name}_{end}"] = getattr(phases.get(name), end, None)
+        own |= {
+            key: getattr(run.verdict, key)
+            for key in ("status", "position", "known_at", "reason_code")
+        }
+        yield own | {
+            "peak": run.peak and run.peak.position,
+            "regret": run.validation and run.validation.regret,
+            "path": run.verdict.path,
+            "kept_by": run.verdict.kept_by,
+            "finished": run.finished,
+        }
+
+
+def figure(result: CompareResult) -> "Figure":
+    from specstop.views.figures.compare import compare_figure
+
+    return compare_figure(result.runs)

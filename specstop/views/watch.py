@@ -1,0 +1,39 @@
+"""The view of one moment of `watch`: the latest checkpoint, and the verdict so far."""
+
+from specstop.commands.results import ScanResult
+from specstop.views.machine import Document, Row, attributes_of
+from specstop.views.scan import checkpoint_document, figure_columns, scanned
+from specstop.views.text import number, signed
+from specstop.views.verdict import verdict_document
+
+
+def line(result: ScanResult) -> str:
+    if not len(result):
+        return f"{result.unit} {result.verdict.known_at}  {result.verdict.status}"
+    row = result[-1]
+    law = f"α {number(row.fit.alpha)}  x_min {number(row.fit.x_min)}" if row.fit else "no fit"
+    indicator = signed(row.indicator.value if row.indicator else None)
+    return (
+        f"{result.unit} {row.position}  phase {row.phase}  {law}  "
+        f"indicator {indicator}  {result.verdict.status}"
+    )
+
+
+def document(result: ScanResult) -> Document:
+    """One line of `watch --json`: the latest checkpoint and the verdict so far."""
+    return (
+        checkpoint_document(result[-1]) if len(result) else {"position": result.verdict.known_at}
+    ) | {
+        "matrix": attributes_of(result.matrix) if len(result) else None,
+        "unit": result.unit,
+        "verdict": verdict_document(result.verdict),
+        "cautions": result.cautions,
+        "warnings": result.warnings,
+    }
+
+
+def row(result: ScanResult) -> Row:
+    """The latest row with the verdict so far, whose column came before those of the figures."""
+    row = scanned(result, result[-1] if len(result) else None)
+    figures = {name: row.pop(name) for name in figure_columns(())}
+    return row | {"status": result.verdict.status} | figures
