@@ -4,14 +4,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from specstop.naming.targets import Target
-from specstop.options import Settings
-from specstop.read.checkpoints.numbering import Counters
-from specstop.rules.replay import Replay
+from experiments.replays import verdict_on_losses, verdict_on_spectra
 from specstop.rules.verdict import Verdict
-from specstop.run.ledger import History
-from specstop.run.reading import Snapshot
-from specstop.run.record import TrainingRecord
+from specstop.run.clock import Counters
 from specstop.spectral.spectrum import Floats, eigenvalues
 
 Draw = Callable[[], Floats]
@@ -48,18 +43,12 @@ def null_run(name: str, width: int, length: int, seed: int) -> Iterator[Floats]:
 
 
 def decide_on_null(name: str, width: int, length: int, seed: int) -> Verdict:
-    history = History(Settings())
-    for time, weight in enumerate(null_run(name, width, length, seed), 1):
-        history.append(Snapshot("", Counters(time), Target(name), eigenvalues=eigenvalues(weight)))
-    return Replay(history).catch_up().verdict()
+    weights = enumerate(null_run(name, width, length, seed), 1)
+    return verdict_on_spectra((Counters(time), eigenvalues(weight)) for time, weight in weights)
 
 
 def decide_on_noise(passes: int, entries: int, noise: float, seed: int) -> Verdict:
     """A smooth training loss with log-normal noise, at so many entries a pass."""
     t = np.arange(1, passes * entries + 1) / entries
     loss = (1 + 2 / (t + 0.5)) * np.exp(noise * np.random.default_rng(seed).normal(size=len(t)))
-    history = History(Settings())
-    history.set_record(
-        TrainingRecord(np.column_stack([10 * entries * t, t, loss, np.ones_like(t)]))
-    )
-    return Replay(history).catch_up().verdict()
+    return verdict_on_losses(np.column_stack([10 * entries * t, t, loss, np.ones_like(t)]))

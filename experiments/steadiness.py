@@ -9,23 +9,15 @@ from collections import defaultdict
 import numpy as np
 
 import specstop
-from specstop.naming.targets import Target
-from specstop.options import Settings
-from specstop.read.checkpoints.numbering import Counters
-from specstop.rules.replay import Replay
-from specstop.run.ledger import History
-from specstop.run.reading import Snapshot
+from experiments.replays import counters_of, verdict_on_spectra
 
 WITHIN = 0.25
 DRAWS = 5
 
 
 def known_at(result: specstop.ScanResult, kept: list[int]) -> int | None:
-    history = History(Settings("window"))
-    for row in map(result.__getitem__, kept):
-        counters = Counters(row.position) if result.unit == "epoch" else Counters(step=row.position)
-        history.append(Snapshot("", counters, Target(""), eigenvalues=row.eigenvalues))
-    return Replay(history).catch_up().verdict().known_at
+    spectra = [(counters_of(result, result[i]), result[i].eigenvalues) for i in kept]
+    return verdict_on_spectra(spectra, "window").known_at
 
 
 def survivals(result: specstop.ScanResult, rounded: int | None = 0) -> dict[str, list[bool]]:

@@ -18,13 +18,8 @@ from safetensors.numpy import load_file
 
 import specstop
 from experiments.config import HERE, LOGS, SAMPLE, Config, configurations
+from experiments.replays import counters_of, verdict_on_spectra
 from experiments.train import DATA, train
-from specstop.naming.targets import Target
-from specstop.options import Settings
-from specstop.read.checkpoints.numbering import Counters
-from specstop.rules.replay import Replay
-from specstop.run.ledger import History
-from specstop.run.reading import Snapshot
 from specstop.spectral.spectrum import eigenvalues
 
 
@@ -34,12 +29,11 @@ def complete(config: Config, work: Path, data: Path) -> str:
         train(config, run, data)
     with chdir(work):  # so that the log names no folder of this machine
         result = specstop.scan(config.name, log=LOGS / f"{config.name}.jsonl", jobs=1)
-    key, rounded = result.matrix.key, History(Settings())
+    key, rounded = result.matrix.key, []
     for row in result:
         weight = load_file(run / row.path)[key].astype(bfloat16).astype(np.float64)
-        counters = Counters(row.position) if result.unit == "epoch" else Counters(step=row.position)
-        rounded.append(Snapshot("", counters, Target(key), eigenvalues=eigenvalues(weight)))
-    summary = {"window_in_bfloat16": Replay(rounded).catch_up().verdict("window").known_at}
+        rounded.append((counters_of(result, row), eigenvalues(weight)))
+    summary = {"window_in_bfloat16": verdict_on_spectra(rounded, "window").known_at}
     entries = json.loads((run / "trainer_state.json").read_text())["log_history"]
     evaluations = [entry for entry in entries if "eval_loss" in entry]
     # Last, since it marks the run as done.

@@ -12,10 +12,7 @@ import numpy as np
 
 from experiments import healthy_logs
 from experiments.config import HERE
-from specstop.options import Settings
-from specstop.rules.replay import Replay
-from specstop.run.ledger import History
-from specstop.run.record import TrainingRecord
+from experiments.replays import verdict_on_losses
 
 REFERENCE = HERE.parent.parent / "shared" / "healthy.py"
 COUNTS = HERE / "wrong_stops.csv"
@@ -24,9 +21,7 @@ SEEDS = range(1000, 1100)
 
 def first_stop(rows: np.ndarray) -> str | None:
     """The reason for which a job with this training record is ended, at any moment."""
-    history = History(Settings())
-    history.set_record(TrainingRecord(rows))
-    verdict = Replay(history).catch_up().verdict()
+    verdict = verdict_on_losses(rows)
     return verdict.reason_code if verdict.should_stop else None
 
 

@@ -50,6 +50,10 @@ class Planned(NamedTuple):
     dtype: str
     pieces: list[Piece]
 
+    def computed(self) -> np.ndarray:
+        pieces = [piece() for piece in self.pieces] or [np.empty(0)]
+        return np.concatenate(pieces).reshape(self.shape)
+
 
 def check_alike(members: Sequence[Member]) -> None:
     """Every checkpoint must have the same plain tensors as the last."""

@@ -11,10 +11,11 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from specstop.rules.keep import nearest
-from specstop.rules.loss import Loss
-from specstop.rules.loss_curve import EPSILON, LossCurve
+from specstop.rules.loss import LossRule
+from specstop.rules.loss_curve import LossCurve
 from specstop.rules.replay import Replay
-from specstop.run.ledger import Save
+from specstop.run.clock import EPSILON
+from specstop.run.run import Save
 
 WIDE, HALF, NARROW = 0.3, 0.5, 0.8  # where a span starts, as a share of its end
 BEFORE_STOP, AFTER_STOP = 0.6, 1.5  # a span around the stop, as shares of the stop's time
@@ -40,7 +41,7 @@ class Span:
 
 def choose_span(replay: Replay, times: Sequence[float], end: float | None = None) -> Span:
     """`times` are those of the checkpoints, and `end` one at which the user wants it to end."""
-    loss, curve, label = replay.get(Loss), replay.timeline.curve, replay.timeline.label
+    loss, curve, label = replay.get(LossRule), replay.timeline.curve, replay.timeline.clock.label
     last, decision = times[-1] if times else curve.now, loss.decide()
     if end is not None:
         span = _ending_at(min(end, last), loss, curve)
@@ -66,7 +67,7 @@ def members_of(span: Span, times: Sequence[float]) -> list[float]:
     return inside or [nearest([*map(Save, times)], span.end, span.end).time]
 
 
-def _after_memorising(last: float, loss: Loss, curve: LossCurve, when: str) -> Span:
+def _after_memorising(last: float, loss: LossRule, curve: LossCurve, when: str) -> Span:
     stop, reason = min(last, loss.stopped_at), f"The model is memorising its data by {when}."
     if any(_memorised(stop, loss, curve)[:1]):
         return Span(0, stop, "memorising", f"{reason} {FROM_THE_START} It ends there.")
@@ -76,7 +77,7 @@ def _after_memorising(last: float, loss: Loss, curve: LossCurve, when: str) -> S
     return Span(BEFORE_STOP * stop, min(last, AFTER_STOP * stop), "memorising", reason)
 
 
-def _ending_at(end: float, loss: Loss, curve: LossCurve) -> Span:
+def _ending_at(end: float, loss: LossRule, curve: LossCurve) -> Span:
     if not (falls := _falls(end, curve)):
         reason = "No training loss shows how this run went, so the span is its last fifth."
         return Span(NARROW * end, end, "no_training_record", reason)
@@ -115,7 +116,7 @@ def _falls(end: float, curve: LossCurve) -> list[float]:
     return [math.log(earlier / later) for earlier, later in pairwise(levels)]
 
 
-def _memorised(end: float, loss: Loss, curve: LossCurve) -> list[bool]:
+def _memorised(end: float, loss: LossRule, curve: LossCurve) -> list[bool]:
     """For each of the falls, whether the drops at new epochs explain most of it."""
     test = next((test for test in loss.tests[::-1] if test.time <= end + EPSILON), None)
     if not test or test.look_alike or (drop := test.step - test.error) < LEAST_DROP:

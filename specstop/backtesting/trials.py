@@ -1,19 +1,21 @@
 """How the rules and baselines would have done on a run whose validation curve is known."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, median
 
 import numpy as np
 
 from specstop.backtesting.baselines import BASELINES, Choice, FinishedRun
+from specstop.options import RULES, Settings
+from specstop.rules import rule_class
 from specstop.rules.replay import Replay
 from specstop.rules.verdict import Status, Verdict
-from specstop.run.ledger import History
+from specstop.run.run import Run
 
 MODES = ("hindsight", "live")
-RULES = ("window", "peak", "auto", "loss")
-METHODS = (*RULES, *BASELINES)
+TRIED = tuple(name for name in RULES if not rule_class(name).needs.validation)
+METHODS = (*TRIED, *BASELINES)
 CAP = 0.25
 MARGIN = 0.05  # by which a regret must differ from the last checkpoint's to help or to harm
 
@@ -52,16 +54,18 @@ class Summary:
     harms: int
 
 
-def trials(history: History, run: FinishedRun, patience: int) -> list[Trial]:
-    replays = {"hindsight": Replay(history, None, RULES), "live": Replay(history, patience, RULES)}
+def trials(whole: Run, run: FinishedRun, settings: Settings) -> list[Trial]:
+    """The rules are tried blind to the metric, and as if every checkpoint were on disk."""
+    saves = tuple(replace(save, location=None) for save in whole.checked)
+    blind, target = replace(whole, saves=saves, metric=None), next(iter(whole.spectra), None)
     found = []
-    for mode, replay in replays.items():
-        replay.catch_up()
-        for name in RULES:
+    for mode in MODES:
+        replay = Replay(settings, target, mode == "live", TRIED).catch_up(blind)
+        for name in TRIED:
             verdict = replay.verdict(name)
             found.append(_trial(name, mode, run, _choice(verdict, run), verdict.status))
         for name, baseline in BASELINES.items():
-            choice = baseline(run, patience)
+            choice = baseline(run, settings.patience)
             stops = Status.CONTINUE if choice and choice[1] is None else Status.STOP
             found.append(_trial(name, mode, run, choice, stops if choice else Status.INCONCLUSIVE))
     return found

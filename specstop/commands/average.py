@@ -1,25 +1,25 @@
 """average: the mean of a span of a run's checkpoints."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from specstop.averaging.draft import check_free
 from specstop.averaging.span import Span, choose_span, members_of
 from specstop.averaging.write import Input, Recipe, write_mean
-from specstop.commands.run_summary import readable
+from specstop.commands.shared import open_run
 from specstop.errors import OptionError, RunError
 from specstop.hints import flag, named, say
 from specstop.options import Options, PathLike, ReadOptions, public
 from specstop.read.checkpoints.discovery import find_run
-from specstop.read.checkpoints.numbering import arrange
-from specstop.read.reader import Source
+from specstop.read.reader import Reader
 from specstop.read.request import Request
 from specstop.read.weights.loading import IS_A_MEAN, with_path
 from specstop.rules.keep import best_by_metric
-from specstop.rules.loss_curve import EPSILON
 from specstop.rules.replay import Replay
-from specstop.run.ledger import History, Save
+from specstop.run.clock import EPSILON, arrange
+from specstop.run.run import Run, Save
 from specstop.version import __version__
 
 
@@ -60,32 +60,48 @@ def average(
     target = None if dry_run or output is None else os.path.expanduser(output)
     if target:
         check_free(target)
-    source = Source(run, Request(record=True, sampled=True), checked).refresh()
-    (history,), _ = readable(source)
-    span = _span(history, start, end)
-    saves = _members(history, span, source, asked=(start, end) != (None, None))
+    reader = open_run(run, Request(no_matrix=True), checked)
+    found = reader.poll()
+    span = _span(found, checked)
+    saves = _members(found, span, asked=(start, end) != (None, None))
     if target and not saves:
         raise RunError(
-            f"{source.location} has a record of the training, and no checkpoints to average.",
+            f"{found.name} has a record of the training, and no checkpoints to average.",
             say(
                 "give the folder of the checkpoints, or pass {} for the span alone.",
-                flag("dry_run"),
+                flag("dry_run", value=True),
             ),
         )
-    first, last = _positions(history, span, saves)
-    found = source.spectra.run
-    root, paths = str(found.root if found else source.location), [str(s.path) for s in saves]
-    warnings = [*source.notes, *history.warnings, *_skipped(history, span, source)]
-    warnings += _against_validation(source, history, saves)
-    if history.on_disk and end is not None and end + history.offset > history.on_disk[-1].time:
-        warnings.append(f"--end is {end}, and the run ends at {history.unit} {last}.")
+    result = mean_result(found, span, saves, target)
+    warnings = [*found.warnings, *_skipped(found, span, reader), *_against_validation(found, saves)]
+    if found.on_disk and end is not None and found.clock.time(end) > found.on_disk[-1].time:
+        warnings.append(f"--end is {end}, and the run ends at {result.unit} {result.end}.")
     if saves:
-        record = {"specstop": __version__, "run": root, "unit": history.unit, "start": first}
-        record |= {"end": last, "checkpoints": paths, "reason": span.reason}
-        recipe = Recipe([_input(source, path) for path in paths], checked.read, record)
+        inputs = [_input(reader, path) for path in result.checkpoints]
+        recipe = Recipe(inputs, checked.read, record_of(result))
         warnings += write_mean(recipe, target, checked.work.jobs, checked.work.progress)
-    why = span.code, span.reason
-    return AverageResult(root, history.unit, first, last, (*paths,), *why, target, (*warnings,))
+    return replace(result, warnings=tuple(warnings))
+
+
+def mean_result(run: Run, span: Span, saves: Sequence[Save], output: str | None) -> AverageResult:
+    end = int(span.end + EPSILON)
+    times = (saves[0].time, saves[-1].time) if saves else (min(end, int(span.start) + 1), end)
+    return AverageResult(
+        run=run.name,
+        unit=run.clock.unit,
+        start=run.clock.position(times[0], up=True),
+        end=run.clock.position(times[1], up=True),
+        checkpoints=tuple(str(save.path) for save in saves),
+        reason_code=span.code,
+        reason=span.reason,
+        output=output,
+    )
+
+
+def record_of(result: AverageResult) -> dict[str, Any]:
+    """What a written mean says that it was made from."""
+    names = "run", "unit", "start", "end", "checkpoints", "reason"
+    return {"specstop": __version__} | {name: getattr(result, name) for name in names}
 
 
 def _check(output: PathLike | None, start: int | None, end: int | None, dry_run: bool) -> None:
@@ -100,37 +116,39 @@ def _check(output: PathLike | None, start: int | None, end: int | None, dry_run:
         )
 
 
-def _span(history: History, start: int | None, end: int | None) -> Span:
+def _span(run: Run, options: Options) -> Span:
     """Where the user gives one end, the rule still gives the other."""
-    first, last = (None if at is None else at + history.offset for at in (start, end))
+    first, last = (
+        None if at is None else run.clock.time(at) for at in (options.own.start, options.own.end)
+    )
     if first is not None and last is not None:
         return Span(first - 0.5, last, "given", "You gave this span.")
-    span = choose_span(Replay(history).catch_up(), [s.time for s in history.on_disk or ()], last)
+    span = choose_span(Replay(options.settings).catch_up(run), [s.time for s in run.on_disk], last)
     if first is None:
         return span
-    run_end = history.on_disk[-1].time if history.on_disk else max(first, span.end)
+    run_end = run.on_disk[-1].time if run.on_disk else max(first, span.end)
     return Span(
         first - 0.5, span.end if span.end >= first else run_end, "given", "You gave its start."
     )
 
 
-def _members(history: History, span: Span, source: Source, asked: bool) -> list[Save]:
-    if source.spectra.run and history.checkpoints and history.on_disk is None:
+def _members(run: Run, span: Span, asked: bool) -> list[Save]:
+    if run.on_disk and run.is_lone_model:
         raise RunError(
-            f"{source.location} is one checkpoint, so there is nothing to average.",
+            f"{run.name} is one checkpoint, so there is nothing to average.",
             "give the folder that holds the run's checkpoints.",
         )
-    if not (saves := history.on_disk or []):
+    if not (saves := run.on_disk):
         return []
     if asked and not any(span.start < save.time <= span.end for save in saves):
-        first, last = (round(saves[i].time - history.offset) for i in (0, -1))
+        first, last = (run.clock.position(saves[i].time) for i in (0, -1))
         raise OptionError(
-            f"{source.location} has no checkpoint in that span.",
+            f"{run.name} has no checkpoint in that span.",
             say(
                 "give {} and {} in {}s, from {} to {}.",
                 flag("start"),
                 flag("end"),
-                history.unit,
+                run.clock.unit,
                 first,
                 last,
             ),
@@ -139,31 +157,24 @@ def _members(history: History, span: Span, source: Source, asked: bool) -> list[
     return [save for save in saves if save.time in times]
 
 
-def _positions(history: History, span: Span, saves: list[Save]) -> tuple[int, int]:
-    end = int(span.end + EPSILON)
-    times = (saves[0].time, saves[-1].time) if saves else (min(end, int(span.start) + 1), end)
-    first, last = (round(time - history.offset) for time in times)
-    return first, last
-
-
-def _skipped(history: History, span: Span, source: Source) -> list[str]:
+def _skipped(run: Run, span: Span, reader: Reader) -> list[str]:
     """A checkpoint that cannot be read is an error inside the span, and a warning outside it."""
-    failed = [s for s in history.failed if s.error and s.error.message != IS_A_MEAN]
-    sound = [checkpoint.snapshot for checkpoint in history.checkpoints]
+    failed = [s for s in run.skipped if s.error and s.error.message != IS_A_MEAN]
+    sound = [save.reading for save in run.saves if save.reading and save.finite]
     positions = arrange([s.counters for s in (*failed, *sound)])[1]
     warnings = []
-    for snapshot, at in zip(failed, positions, strict=False):
-        assert snapshot.error
-        error = with_path(source.where(snapshot.path), snapshot.error)
+    for reading, at in zip(failed, positions, strict=False):
+        assert reading.error
+        error = with_path(reader.locate(reading.path), reading.error)
         if at.position is not None and span.start < at.time <= span.end:
             raise error
         warnings.append(f"Skipped: {error.message}")
     return warnings
 
 
-def _against_validation(source: Source, history: History, saves: list[Save]) -> list[str]:
-    metric = source.metric and source.metric.metric
-    best = metric and history.on_disk and best_by_metric(metric, history.on_disk)
+def _against_validation(run: Run, saves: list[Save]) -> list[str]:
+    metric = run.metric
+    best = metric and run.on_disk and best_by_metric(metric, run.on_disk)
     if not (metric and best and saves and best.time < saves[0].time):
         return []
     return [
@@ -172,8 +183,8 @@ def _against_validation(source: Source, history: History, saves: list[Save]) -> 
     ]
 
 
-def _input(source: Source, path: str) -> Input:
-    assert source.spectra.run
-    where = source.where(path)
-    known = (saved for saved in source.spectra.run.candidates if saved.path == path)
+def _input(reader: Reader, path: str) -> Input:
+    assert reader.source.listing
+    where = reader.locate(path)
+    known = (saved for saved in reader.source.listing.candidates if saved.path == path)
     return Input(str(where), next(known, None) or find_run(where, ReadOptions()).candidates[0])

@@ -1,26 +1,23 @@
 """backtest: how each rule would have done on past runs."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from specstop.analysis.logged_metric import LoggedMetric, load_metric
 from specstop.backtesting.baselines import FinishedRun
 from specstop.backtesting.trials import Summary, Trial, summarise, trials
-from specstop.commands.run_summary import readable, summarise_run
+from specstop.commands.shared import best_position, head_of, open_run, several
 from specstop.display import Displayed
-from specstop.errors import MetricsError, OptionError
-from specstop.hints import flag, named, say
+from specstop.errors import MetricsError
+from specstop.hints import flag, say
 from specstop.naming.targets import MatrixInfo
 from specstop.options import Options, PathLike, Settings, public
-from specstop.read.reader import Source
 from specstop.read.request import Request
 from specstop.rules.phases import MIN_CHECKPOINTS
-from specstop.run.ledger import History
-from specstop.run.record import PASSES
+from specstop.run.metric import Metric
+from specstop.run.run import Run
 
 OVERFITS = 0.1
 FEW = 4
@@ -63,69 +60,50 @@ def backtest(
     **options: Any,
 ) -> BacktestResult:
     """Regret and saving of each rule and baseline, in hindsight and live, on runs or logs."""
-    checked, request = Options.of(options), Request.of_one(matrix, "backtest").with_record()
-    patience = checked.settings.patience
+    checked, request = Options.of(options), Request.of_one(matrix, "backtest")
     results, warnings = [], []
     for path in several(runs, checked):
-        source = Source(path, request, checked).refresh()
-        (history,), _ = readable(source)
-        head = summarise_run(source, history)
-        history.on_disk = history.metric = None  # the rules are tried blind, on the whole run
+        reader = open_run(path, request, checked)
+        run = reader.poll()
+        head = head_of(reader, run, next(iter(run.spectra), None))
         notes = [*head.warnings, *(f"Skipped {s.path}: {s.reason}." for s in head.skipped)]
-        metrics = load_metric(source.trainer_logs, source.location, history, notes)
-        course = _finished_run(history, metrics, notes)
+        metric = run.metric or reader.trainer_logs.metric(run, notes)[0]  # which says why not
+        course = _finished_run(run, metric, notes)
         known = course.regrets[~np.isnan(course.regrets)]
         results.append(
             RunTrials(
-                str(source.location),
-                head.matrix,
-                history.unit,
-                metrics.metric.name,
-                metrics.best,
-                metrics.best_position,
-                bool(known.size and known[-1] > OVERFITS),
-                tuple(trials(history, course, patience)),
-                metrics.alignment.source,
-                metrics.goal,
+                run=str(reader.location),
+                matrix=head.matrix,
+                unit=run.clock.unit,
+                metric=metric.name,
+                best=metric.best_value,
+                best_position=best_position(metric, run.clock),
+                overfits=bool(known.size and known[-1] > OVERFITS),
+                trials=tuple(trials(run, course, checked.settings)),
+                source=metric.source,
+                goal=metric.goal,
             )
         )
-        warnings += [f"{source.location}: {note}" for note in dict.fromkeys(notes)]
+        warnings += [f"{reader.location}: {note}" for note in dict.fromkeys(notes)]
     summary = summarise([result.trials for result in results])
     return BacktestResult(
-        checked.settings, patience, tuple(results), tuple(summary), tuple(warnings)
+        checked.settings, checked.settings.patience, tuple(results), tuple(summary), tuple(warnings)
     )
 
 
-def several(runs: PathLike | Iterable[PathLike], options: Options) -> list[PathLike]:
-    paths = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
-    if not paths:
-        raise OptionError("there is no run.", "give one or more runs or logs.")
-    if len(paths) > 1 and (options.logs.metrics or options.work.log):
-        raise OptionError(
-            say(
-                "{} and {} each belong to one run, and there are several.",
-                flag("metrics"),
-                named("log"),
-            ),
-            "keep a metrics.csv in each run, or NAME.csv beside each NAME.jsonl.",
-        )
-    return paths
-
-
-def _finished_run(history: History, metrics: LoggedMetric, notes: list[str]) -> FinishedRun:
+def _finished_run(run: Run, metric: Metric, notes: list[str]) -> FinishedRun:
     """A job can end at a checkpoint or, in a run without weights, at an evaluation."""
-    name = metrics.metric.name
-    if metrics.best <= 0:
+    name = metric.name
+    if metric.best_value <= 0:
         raise MetricsError(
-            f"{metrics.alignment.source} has a best {name} of {metrics.best:g}, and regret is a "
-            "ratio.",
+            f"{metric.source} has a best {name} of {metric.best_value:g}, and regret is a ratio.",
             say("pick a positive metric with {}.", flag("metric")),
         )
-    series, record = metrics.alignment.series(name), history.record
-    saved = [*(checkpoint.at for checkpoint in history.checkpoints), *history.not_finite]
+    series, record = run.curves[name], run.record
+    saved = [save.at for save in run.checked if save.at]
     times = np.array([at.time for at in saved]) if saved else series.times
     positions = [at.position for at in saved] or [round(time) for time in times.tolist()]
-    values, measured = metrics.metric.at(times)
+    values, measured = metric.at(times)
     if between := int((~measured & ~np.isnan(values)).sum()):
         notes.append(f"{between} checkpoints lie between values of {name}, which is interpolated.")
     if missing := int(np.isnan(values).sum()):
@@ -138,12 +116,7 @@ def _finished_run(history: History, metrics: LoggedMetric, notes: list[str]) -> 
         notes.append(
             f"With only {len(times)} {kind}, too few to choose among, these figures mean little."
         )
-    passes = times
-    if history.unit == "step":
-        known = (
-            (record.times("step"), record.rows[:, PASSES])
-            if len(record)
-            else (series.times, series.passes)
-        )
-        passes = np.interp(times, *known)
-    return FinishedRun(positions, times, metrics.regrets(values), passes)
+    passes = run.clock.epochs(times, run.record)
+    if run.clock.unit == "step" and not len(run.record):
+        passes = np.interp(times, series.times, series.passes)
+    return FinishedRun(positions, times, metric.regrets(values), passes)

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from specstop.commands.backtest import several
 from specstop.commands.results import ScanResult
 from specstop.commands.scan import scan
+from specstop.commands.shared import several
 from specstop.display import Displayed
 from specstop.options import Options, PathLike, public
 from specstop.read.request import Request

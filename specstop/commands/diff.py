@@ -19,7 +19,7 @@ from specstop.naming.keys import key_in_base, layer_of, plain_key
 from specstop.naming.targets import Target
 from specstop.options import Options, PathLike, Settings, public
 from specstop.read.weights.loading import about
-from specstop.read.weights.pair import Opened, Pair, open_pair
+from specstop.read.weights.pair import NamedModel, Pair, open_pair
 from specstop.spectral.spectrum import NOT_FINITE, Floats, Shape, eigenvalues
 from specstop.spectral.tail import fit_tail
 
@@ -118,7 +118,7 @@ def _change(
     if not pair.may_differ(target):
         return same
 
-    def read(side: Opened, key: str) -> Floats:
+    def read(side: NamedModel, key: str) -> Floats:
         with about(side.name):
             weight = side.model.read_whole(key)
             if not np.isfinite(weight).all():

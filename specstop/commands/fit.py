@@ -9,7 +9,7 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from specstop.commands.results import FitResult
-from specstop.commands.run_summary import left_out, open_source, readable, row_of, summarise_run
+from specstop.commands.shared import head_of, row_of, with_unread_named
 from specstop.display import Results
 from specstop.errors import OptionError
 from specstop.execution import executor
@@ -17,8 +17,9 @@ from specstop.hints import named, say
 from specstop.naming.keys import key_in_base
 from specstop.naming.targets import MatrixInfo
 from specstop.options import Module, Options, PathLike, Settings, as_tuple, exclusive, public
+from specstop.read.reader import Reader
 from specstop.read.request import Request
-from specstop.run.ledger import History
+from specstop.run.reading import Spectrum
 from specstop.spectral.bootstrap import blocks, replicate, summary
 from specstop.spectral.interval import with_interval
 from specstop.spectral.lognormal import compare_with_lognormal
@@ -67,9 +68,9 @@ def fit(
     request = Request.of(matrix, positions)
     if every_layer:
         request = Request(patterns=("*",), at=positions, everything=True)
-    source = open_source(path, request, options)
-    histories, failed = readable(source)
-    results = [_fitted(summarise_run(source, h, left_out(failed)), h, positions) for h in histories]
+    reader = Reader(path, request, checked)
+    run = with_unread_named(reader.poll())
+    results = [_fitted(head_of(reader, run, t), own, positions) for t, own in run.spectra.items()]
     if every_layer:
         results = [replace(r, matrix=_as_in_base(r.matrix)) for r in results]
     if checked.own.bootstrap:
@@ -131,9 +132,9 @@ def _bootstrapped(
     ]
 
 
-def _fitted(head: FitResult, history: History, at: tuple[int, ...]) -> FitResult:
+def _fitted(head: FitResult, spectra: Sequence[Spectrum], at: tuple[int, ...]) -> FitResult:
     settings, x_min = head.settings, head.settings.fixed_x_min
-    positions = [checkpoint.position for checkpoint in history.checkpoints]
+    positions = [checkpoint.position for checkpoint in spectra]
     for absent in sorted(set(at) - set(positions)):
         known = sorted((p for p in positions if p is not None), key=lambda p: abs(p - absent))
         nearest = ", ".join(map(str, sorted(known[:4])))
@@ -145,7 +146,7 @@ def _fitted(head: FitResult, history: History, at: tuple[int, ...]) -> FitResult
         row_of(
             checkpoint, _full_fit(checkpoint.eigenvalues, settings, checkpoint.fit), x_min, settings
         )
-        for checkpoint in history.checkpoints
+        for checkpoint in spectra
         if not at or checkpoint.position in at
     )
     return replace(head, settings=replace(settings, x_min=x_min), checkpoints=rows)

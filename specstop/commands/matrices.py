@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from specstop.commands.run_summary import open_source
 from specstop.display import Results
 from specstop.errors import CheckpointError, MatrixError, SpecstopError
 from specstop.naming.targets import MatrixInfo, Target
 from specstop.options import Options, PathLike, public
 from specstop.read.checkpoints.discovery import find_run
+from specstop.read.reader import Reader
 from specstop.read.request import Request
 from specstop.read.spectrum_log import is_log
 from specstop.read.storage import locate
@@ -30,12 +30,8 @@ def matrices(path: PathLike = ".", **options: Any) -> Results[Listed]:
     read = checked.read
     location = locate(path)
     if is_log(location):
-        histories = open_source(
-            path, Request(patterns=("*", "*:all")), options
-        ).spectra.histories.values()
-        firsts = (
-            history.checkpoints[0].snapshot.matrix for history in histories if history.checkpoints
-        )
+        logged = Reader(path, Request(patterns=("*", "*:all")), checked).poll().spectra
+        firsts = (spectra[0].reading.matrix for spectra in logged.values())
         return Results((Listed(**vars(info)) for info in firsts if info), "matrices")
     run = find_run(location, read)
     errors: list[SpecstopError] = []

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, overload
 
-from specstop.commands.backtest import several
 from specstop.commands.compare import CompareResult, compare
 from specstop.commands.diff import DiffResult, compare_pair
 from specstop.commands.results import ScanResult
+from specstop.commands.shared import several
 from specstop.commands.survey import survey as run_survey
 from specstop.errors import SpecstopError
 from specstop.options import Options, PathLike, public, taken_by

@@ -11,6 +11,7 @@ from specstop.options import Settings
 from specstop.rules.memorising import MemorisingTest
 from specstop.rules.phases import SETTLED
 from specstop.rules.verdict import Measurement, Verdict
+from specstop.run.clock import Clock
 from specstop.spectral.indicator import Indicator
 from specstop.spectral.interval import label
 from specstop.spectral.spectrum import Floats
@@ -79,7 +80,7 @@ class Checkpoint:
         return self.fit.alpha * math.log10(self.lambda_max) if self.fit else None
 
 
-class Rows(Sequence[Checkpoint]):
+class LazyRows(Sequence[Checkpoint]):
     """Rows that are worked out on demand, so that a report after every checkpoint stays cheap."""
 
     def __init__(self, count: int, row: Callable[[int], Checkpoint]) -> None:
@@ -144,8 +145,8 @@ class Training:
     passes: float | None
     planned_steps: int | None
     looks: Sequence[MemorisingTest] = field(repr=False)  # each test for memorising
-    curve: tuple[Sequence[float], Sequence[float]] = field(repr=False, compare=False)
-    offset: float = field(default=0, repr=False)  # of those times over the run's positions
+    curve: tuple[Floats, Floats] = field(repr=False, compare=False)  # by position
+    clock: Clock = field(default_factory=Clock, repr=False)
 
 
 @dataclass(frozen=True, repr=False)

@@ -7,23 +7,38 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any, overload
 
+import numpy as np
+
 from specstop.averaging.span import choose_span, members_of
-from specstop.commands.results import Checkpoint, FitResult, Peak, Phase, Rows, ScanResult, Training
-from specstop.commands.run_summary import left_out, open_source, readable, row_of, summarise_run
-from specstop.commands.validation import with_validation
+from specstop.commands.results import (
+    Checkpoint,
+    FitResult,
+    LazyRows,
+    Peak,
+    Phase,
+    ScanResult,
+    Training,
+    Validation,
+)
+from specstop.commands.shared import best_position, head_of, open_run, row_of, with_unread_named
 from specstop.display import Results
-from specstop.options import PathLike, public
+from specstop.naming.targets import Target
+from specstop.options import RULES, Options, PathLike, Settings, public
 from specstop.read.request import Request
-from specstop.rules import peak
-from specstop.rules.loss import Loss
-from specstop.rules.loss_curve import EPSILON
+from specstop.rules import rule_class
+from specstop.rules.keep import best_by_metric
+from specstop.rules.loss import LossRule
+from specstop.rules.peak import PeakRule
 from specstop.rules.replay import Replay
 from specstop.rules.verdict import Verdict
-from specstop.rules.window import Window
-from specstop.run.ledger import History
+from specstop.rules.window import WindowRule
+from specstop.run.clock import EPSILON
 from specstop.run.record import PASSES
+from specstop.run.run import Run
 
-EVIDENCE = ("window", "loss")  # the rules whose own verdicts stand beside every verdict
+# The rules whose own verdicts stand beside every verdict, the spectrum's first.
+EVIDENCE = tuple(name for name in RULES[::-1] if rule_class(name).evidence)
+CLEARLY = 0.02  # of regret
 
 
 @overload
@@ -44,36 +59,40 @@ def scan(
 
     With several names in `matrix`, or with `*`, a list with a result for each match.
     """
-    source = open_source(run, Request.of(matrix).with_record(), options)
-    histories, failed = readable(source)
-    results: Results[ScanResult] = Results([], "scans")
-    for history in histories:
-        result = scan_result(
-            summarise_run(source, history, left_out(failed)), scan_replay(history).catch_up()
-        )
-        results.append(with_validation(result.whole(), source))
-    return results if source.request.patterns else results[0]
+    checked = Options.of(options)
+    reader = open_run(run, Request.of(matrix), checked)
+    found, results = with_unread_named(reader.poll()), []
+    for target in found.spectra or [None]:
+        replay = scan_replay(checked.settings, target).catch_up(as_judged(found, checked))
+        result = scan_result(head_of(reader, found, target), replay)
+        results.append(with_validation(result.whole(), found))
+    return Results(results, "scans") if reader.request.patterns else results[0]
 
 
-def scan_replay(history: History, patience: int | None = None) -> Replay:
+def as_judged(run: Run, options: Options) -> Run:
+    """What the rules may see of a run."""
+    return replace(run, metric=None) if options.logs.no_validation else run
+
+
+def scan_replay(settings: Settings, target: Target | None, live: bool = False) -> Replay:
     """A replay with the rules whose numbers every scan shows."""
-    return Replay(history, patience, (*EVIDENCE, "peak"))
+    return Replay(settings, target, live, (*EVIDENCE, PeakRule.name))
 
 
 def _x_min(replay: Replay) -> float:
     """The threshold of the indicator that is shown beside the verdict."""
     rule = replay.rule
-    return rule.x_min if isinstance(rule, peak.Peak) else replay.get(Window).phases.x_min
+    return rule.x_min if isinstance(rule, PeakRule) else replay.get(WindowRule).phases.x_min
 
 
-def scan_rows(replay: Replay) -> Rows:
+def scan_rows(replay: Replay) -> LazyRows:
     """The rows as they stand now, each worked out only if it is asked for."""
-    timeline, phases, x_min = replay.timeline, replay.get(Window).phases, _x_min(replay)
-    tests = replay.get(Loss).tests
+    timeline, phases, x_min = replay.timeline, replay.get(WindowRule).phases, _x_min(replay)
+    tests = replay.get(LossRule).tests
     starts = [start for start in (phases.second, phases.third) if start is not None]
 
     def row(index: int) -> Checkpoint:
-        checkpoint = timeline.checkpoints[index]
+        checkpoint = timeline.spectra[index]
         made = bisect_right(tests, checkpoint.time + EPSILON, key=lambda test: test.time)
         return replace(
             row_of(checkpoint, checkpoint.fit, None, timeline.settings),
@@ -83,49 +102,44 @@ def scan_rows(replay: Replay) -> Rows:
             memorising=tests[made - 1] if made else None,
         )
 
-    return Rows(len(timeline.checkpoints), row)
+    return LazyRows(len(timeline.spectra), row)
 
 
 def scan_result(head: FitResult, replay: Replay) -> ScanResult:
     """The scan as it stands at the replay's moment."""
     verdict = replay.verdict()
+    settings = replace(head.settings, x_min=_x_min(replay))
     return ScanResult(
-        head.run,
-        head.matrix,
-        head.unit,
-        replace(head.settings, x_min=_x_min(replay)),
-        scan_rows(replay),
-        head.skipped,
-        head.warnings,
-        _phases(replay),
-        _papers_peak(replay),
-        verdict.window,
-        verdict,
-        verdict.cautions,
+        **vars(replace(head, settings=settings, checkpoints=scan_rows(replay))),
+        phases=_phases(replay),
+        peak=_papers_peak(replay),
+        window=verdict.window,
+        verdict=verdict,
+        cautions=verdict.cautions,
         evidence={name: replay.verdict(name) for name in EVIDENCE},
         training=_training(replay),
-        finished=replay.history.record.finished,
+        finished=replay.timeline.run.record.finished,
         worth_averaging=_worth_averaging(replay, verdict),
     )
 
 
 def _worth_averaging(replay: Replay, verdict: Verdict) -> bool:
     """At the end of a run, unless the validation metric was best before the span."""
-    history = replay.history
-    if not (history.on_disk and len(history.record)):
+    run = replay.timeline.run
+    if not (run.on_disk and len(run.record)):
         return False
-    if not (verdict.should_stop or history.record.finished):
+    if not (verdict.should_stop or run.record.finished):
         return False
-    times = [save.time for save in history.on_disk]
+    times = [save.time for save in run.on_disk]
     members = members_of(choose_span(replay, times), times)
     too_late = (
-        verdict.kept_by == "validation" and (verdict.position or 0) + history.offset < members[0]
+        verdict.kept_by == "validation" and run.clock.time(verdict.position or 0) < members[0]
     )
     return len(members) > 1 and not too_late
 
 
 def _phases(replay: Replay) -> tuple[Phase, ...]:
-    seen, phases = replay.timeline.checkpoints, replay.get(Window).phases
+    seen, phases = replay.timeline.spectra, replay.get(WindowRule).phases
     edges = [*(start for start in (0, phases.second, phases.third) if start is not None), len(seen)]
     return tuple(
         Phase("I" * number, seen[start].position, seen[end - 1].position)
@@ -135,14 +149,14 @@ def _phases(replay: Replay) -> tuple[Phase, ...]:
 
 
 def _papers_peak(replay: Replay) -> Peak | None:
-    rule = replay.get(peak.Peak)
+    rule = replay.get(PeakRule)
     x_min = rule.x_min if rule is replay.rule else rule.papers_x_min
     best, value = rule.largest(x_min)
     return Peak(best.position, x_min, value) if best else None
 
 
 def _training(replay: Replay) -> Training | None:
-    record, curve = replay.history.record, replay.timeline.curve
+    record, curve = replay.timeline.run.record, replay.timeline.curve
     if not len(record):
         return None
     passes = float(record.rows[-1, PASSES])
@@ -152,7 +166,35 @@ def _training(replay: Replay) -> Training | None:
         len(record),
         None if math.isnan(passes) else passes,
         record.planned,
-        tuple(replay.get(Loss).tests),
-        (curve.times[:], curve.losses[:]),
-        replay.timeline.offset,
+        tuple(replay.get(LossRule).tests),
+        (replay.timeline.clock.positions(np.array(curve.times)), np.array(curve.losses)),
+        replay.timeline.clock,
     )
+
+
+def with_validation(result: ScanResult, run: Run) -> ScanResult:
+    """Add the metric at the recommended checkpoint, if the run has one."""
+    if (metric := run.metric) is None:
+        return result
+    clock, position = run.clock, result.verdict.position
+    values, measured = metric.at(np.array([np.nan if position is None else clock.time(position)]))
+    value, regret = (
+        None if np.isnan(v[0]) else float(v[0]) for v in (values, metric.regrets(values))
+    )
+    better = None
+    if best := best_by_metric(metric, run.on_disk or [save for save in run.saves if save.finite]):
+        least = metric.regrets(metric.at(np.array([best.time]))[0])[0]
+        better = clock.position(best.time) if (regret or 0) > least + CLEARLY else None
+    validation = Validation(
+        source=metric.source,
+        metric=metric.name,
+        value=value,
+        best=metric.best_value,
+        best_position=best_position(metric, clock),
+        regret=regret,
+        interpolated=value is not None and not measured[0],
+        curves={name: (clock.positions(s.times), s.values) for name, s in run.curves.items()},
+        goal=metric.goal,
+        better=better,
+    )
+    return replace(result, validation=validation)

@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from specstop.commands.results import ScanResult
-from specstop.commands.run_summary import open_source, readable, summarise_run
 from specstop.commands.scan import scan_replay, scan_result
+from specstop.commands.shared import head_of
 from specstop.display import Displayed
 from specstop.naming.targets import EVERY_QKV
 from specstop.options import Options, PathLike, Settings, public
+from specstop.read.reader import Reader
 from specstop.read.request import Request
-from specstop.rules.ranking import score
 from specstop.rules.verdict import Status
+from specstop.spectral.ranking import score
 
 
 @dataclass(frozen=True)
@@ -77,15 +78,18 @@ def survey(
     **options: Any,
 ) -> SurveyResult:
     """Fit and rank every Q, K and V, or those that `matrix` picks, thinned by `every`."""
-    every = Options.of(options).own.every
+    checked = Options.of(options)
     patterns = Request.of([matrix] if isinstance(matrix, str) else matrix or EVERY_QKV).patterns
-    source = open_source(run, Request(patterns=patterns, every=every), options)
-    histories, failed = readable(source)
+    reader = Reader(run, Request(patterns=patterns, every=checked.own.every), checked)
+    found = reader.poll()
     scans = [
-        scan_result(summarise_run(source, h), scan_replay(h).catch_up()).whole() for h in histories
+        scan_result(
+            head_of(reader, found, t), scan_replay(checked.settings, t).catch_up(found)
+        ).whole()
+        for t in found.spectra
     ]
     unfitted = [
-        Unfitted(target.label, target.key, error.message) for target, error in failed.items()
+        Unfitted(target.label, target.key, error.message) for target, error in found.unread.items()
     ]
     unfitted += [
         Unfitted(scan.matrix.name, scan.matrix.key, f"no fit: {scan[-1].no_fit}.")
@@ -99,7 +103,7 @@ def survey(
         for rank, (own, scan) in enumerate(scored, 1)
     )
     default = next(
-        (r for r in ranked if source.spectra.default and r.name == source.spectra.default.label),
+        (r for r in ranked if reader.source.default and r.name == reader.source.default.label),
         None,
     )
 
@@ -111,7 +115,7 @@ def survey(
     return SurveyResult(
         scans[0].run,
         scans[0].unit,
-        source.options.settings,
+        checked.settings,
         ranked,
         tuple(unfitted),
         default,

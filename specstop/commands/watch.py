@@ -5,11 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from specstop.analysis.spectra import LoggedSpectra
 from specstop.commands.results import FitResult, ScanResult
-from specstop.commands.run_summary import readable, summarise_run
-from specstop.commands.scan import scan_replay, scan_result
-from specstop.commands.validation import with_validation
+from specstop.commands.scan import as_judged, scan_replay, scan_result, with_validation
+from specstop.commands.shared import head_of, open_run
 from specstop.errors import (
     CheckpointError,
     MatrixError,
@@ -18,15 +16,17 @@ from specstop.errors import (
     RunFinishedError,
     WatchTimeoutError,
 )
+from specstop.naming.targets import Target
 from specstop.options import Options, PathLike, public
 from specstop.read.checkpoints.discovery import NoCheckpointsError
 from specstop.read.logs.files import STATE
-from specstop.read.reader import Source
+from specstop.read.reader import Reader
 from specstop.read.request import Request
+from specstop.read.source import LogSource
 from specstop.rules.replay import Replay
-from specstop.run.ledger import History
-from specstop.run.reading import FittedCheckpoint
+from specstop.run.reading import Spectrum
 from specstop.run.restarts import IDLE_SECONDS, idle_seconds
+from specstop.run.run import Run
 
 RETRY_SECONDS = 2.0
 
@@ -50,13 +50,13 @@ def watch(
     if not str(run).strip():  # most likely a shell variable that was never set
         raise OptionError("the path of the run is empty.", "give its folder, or . for this one.")
     deadline = math.inf if timeout is None else time.monotonic() + timeout
-    source = Source(run, Request.of_one(matrix, "watch").with_record(), checked)
-    follower, trouble = _Follower(source, on_notice), None
+    reader = open_run(run, Request.of_one(matrix, "watch"), checked)
+    follower, trouble = _Follower(reader, on_notice), None
     while True:
         try:
             for result in follower.poll():
                 if result.verdict.should_stop:
-                    result = with_validation(result.whole(), source)
+                    result = with_validation(result.whole(), follower.run)
                 if on_checkpoint:
                     on_checkpoint(result)
                 if result.verdict.should_stop:
@@ -75,11 +75,11 @@ def watch(
 
 
 class _Follower:
-    """Reports each moment of a source's History once, as `backtest` replays them."""
+    """Reports each moment of a run once, as `backtest` replays them."""
 
-    def __init__(self, source: Source, notify: Callable[[str], object] | None) -> None:
-        self._source, self._notify = source, notify
-        self._replay: Replay | None = None
+    def __init__(self, reader: Reader, notify: Callable[[str], object] | None) -> None:
+        self._reader, self._notify, self.run = reader, notify, Run()
+        self._replays: dict[Target | None, Replay] = {}
         self._said: set[str] = set()
         self._reported: set[tuple[int | None, bytes]] = set()
 
@@ -89,58 +89,52 @@ class _Follower:
             self._notify(notice)
 
     def poll(self) -> Iterator[ScanResult]:
-        source = self._source.refresh(growing=True)
-        (history,), _ = readable(source)
-        head = summarise_run(source, history)
+        reader = self._reader
+        run = self.run = reader.poll(growing=True)
+        head = head_of(reader, run, target := next(iter(run.spectra), None))
         for skipped in head.skipped:
             self.notify(f"{skipped.path} {skipped.reason}; it will be tried again.")
         idle = (
-            0.0
-            if self._replay or isinstance(source.spectra, LoggedSpectra)
-            else self._idle_seconds(history)
+            0.0 if self._replays or isinstance(reader.source, LogSource) else self._idle_seconds()
         )
         if not idle:
-            if not self._replay or self._replay.history is not history:
-                self._replay = scan_replay(history, history.settings.patience)
-            yield from self._news(head, self._replay)
-        if history.record.finished:
+            fresh = scan_replay(reader.options.settings, target, live=True)
+            yield from self._news(head, self._replays.setdefault(target, fresh))
+        if run.record.finished:
             raise RunFinishedError(
-                f"{source.location} has finished its planned steps, so there is no job to end.",
+                f"{reader.location} has finished its planned steps, so there is no job to end.",
                 "`specstop scan` names the checkpoint to keep.",
             )
         if idle:
             raise NoCheckpointsError(
-                f"{source.location} was last written at {time.ctime(time.time() - idle)[:16]}, so "
+                f"{reader.location} was last written at {time.ctime(time.time() - idle)[:16]}, so "
                 "it may be an earlier job's. `specstop scan` gives the verdict on what is there."
             )
 
-    def _idle_seconds(self, history: History) -> float:
-        if history.checkpoints:
-            return idle_seconds(history.checkpoints, time.time())
-        quiet = time.time() - self._source.trainer_logs.modified
+    def _idle_seconds(self) -> float:
+        if self.run.checked:
+            return idle_seconds(self.run.checked, time.time())
+        quiet = time.time() - self._reader.trainer_logs.modified
         return quiet if quiet > IDLE_SECONDS else 0
 
     def _news(self, head: FitResult, replay: Replay) -> Iterator[ScanResult]:
-        history = replay.history
         # The Trainer writes its state only with a save, so there the weights are merely elsewhere.
-        unsaved = not (
-            history.checkpoints or history.on_disk
-        ) and not history.record.source.endswith(STATE)
-        for _ in replay.advance():
+        unsaved = not (self.run.saves or self.run.record.source.endswith(STATE))
+        for _ in replay.advance(as_judged(self.run, self._reader.options)):
             result = scan_result(head, replay)
             for warning in result.warnings:
                 self.notify(warning)
-            if result.verdict.reason_code == "memorising" and unsaved and replay.rule.reads_weights:
+            if (
+                result.verdict.reason_code == "memorising"
+                and unsaved
+                and replay.rule.needs.reads_weights
+            ):
                 self.notify(f"{result.verdict.reason} Waiting for the job to save a checkpoint.")
-            elif self._is_news(replay.timeline.checkpoints) or result.verdict.should_stop:
+            elif self._is_news(replay.timeline.spectra) or result.verdict.should_stop:
                 yield result
 
-    def _is_news(self, checkpoints: list[FittedCheckpoint]) -> bool:
-        key = (
-            (checkpoints[-1].position, checkpoints[-1].eigenvalues.tobytes()[-64:])
-            if checkpoints
-            else None
-        )
-        news = key is not None and key not in self._reported
-        self._reported.update([key] if key else [])
-        return news
+    def _is_news(self, spectra: list[Spectrum]) -> bool:
+        keys = {(each.position, each.eigenvalues.tobytes()[-64:]) for each in spectra[-1:]}
+        news = keys - self._reported
+        self._reported |= news
+        return bool(news)

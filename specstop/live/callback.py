@@ -20,6 +20,8 @@ from specstop.read.storage import URL
 from specstop.rules.keep import best_by_metric, nearest, to_verdict
 from specstop.rules.rule import Decision, Plan
 from specstop.rules.verdict import Verdict
+from specstop.views.average import one_line
+from specstop.views.verdict import closing_line
 
 News = dict[str, Any]  # plain values, which any framework can send to its other processes
 
@@ -153,12 +155,12 @@ class BaseCallback:
 
     def _refresh(self, run: LiveRun) -> Verdict:
         """The verdict, among the checkpoints that are on disk now."""
-        run.history.on_disk = self._copies.on_disk() or None
+        run.on_disk = self._copies.on_disk()
         verdict, final = run.decide(), self._final
         if final and not verdict.should_stop:  # a stop that was acted on stands
             time = None if final.position is None else run.time_of(final.position)
             same = Decision(final.status, final.reason_code, final.reason, "", time)
-            found = to_verdict(same, final.kept_by or "", run.replay.timeline, run.history)
+            found = to_verdict(same, final.kept_by or "", run.replay.timeline)
             verdict = replace(final, position=found.position, path=found.path)
             verdict = replace(verdict, checkpoint=found.checkpoint)
         self.verdict = run.verdict = verdict
@@ -183,13 +185,12 @@ class BaseCallback:
 
     def _protect(self, run: LiveRun) -> None:
         """Copy each checkpoint that a verdict names now, or that a later one may name."""
-        verdict, history = self._refresh(run), run.history
-        saves = history.on_disk or []
+        verdict, saves = self._refresh(run), run.on_disk
         wanted = [save for save in saves if save.path == verdict.path] + saves[-1:]
         if saves and not verdict.should_stop:
-            times = [*run.replay.rule.may_keep(), *(c.time for c in history.checkpoints[-1:])]
+            times = [*run.replay.rule.may_keep(), *(s.time for s in run.replay.timeline.saves[-1:])]
             wanted += [nearest(saves, t, limit) for t in times for limit in (t, saves[-1].time)]
-        if saves and history.metric and (best := best_by_metric(history.metric, saves)):
+        if saves and run.metric and (best := best_by_metric(run.metric, saves)):
             wanted.append(best)
         self._copies.protect({save.time for save in wanted}, self._rotates)
         with self._harmless():
@@ -219,13 +220,13 @@ class BaseCallback:
             self._copies.release(verdict.path)
             # A job that is requeued from its trainer's latest save must learn of a later stop.
             stop = verdict.as_plain() if self._final and self._stop_needs_marker else None
-            logger.warning("specstop: %s", _closing_line(verdict, self._run.unit))
+            logger.warning("specstop: %s", closing_line(verdict, self._run.unit))
             with self._harmless():
                 self._write_mean(self._run)
             averaged = self.averaged and asdict(self.averaged)
             self._record(ended=True, stop=stop, averaged=averaged)
             if self.averaged:
-                logger.warning("specstop: %s", _mean_line(self.averaged))
+                logger.warning("specstop: %s", one_line(self.averaged))
             return {"verdict": verdict.as_plain(), "averaged": averaged}
         return None
 
@@ -252,21 +253,9 @@ def _logs(run: LiveRun, position: int) -> dict[str, float]:
     return {f"specstop/{name}": value for name, value in logs.items()}
 
 
-def _closing_line(verdict: Verdict, unit: str) -> str:
-    answer = "stop" if verdict.should_stop else "no stop"
-    if verdict.position is not None:
-        answer += f"; keep {verdict.path or f'{unit} {verdict.position} (not saved)'}"
-    return f"{answer}. {verdict.reason}"
-
-
 def _result(plain: dict[str, Any]) -> AverageResult:
     found = AverageResult(**plain)
     return replace(found, checkpoints=tuple(found.checkpoints), warnings=tuple(found.warnings))
-
-
-def _mean_line(mean: AverageResult) -> str:
-    span = f"{len(mean.checkpoints)} checkpoints, {mean.unit}s {mean.start} to {mean.end}"
-    return " ".join([f"wrote {mean.output}: the mean of {span}.", mean.reason, *mean.warnings])
 
 
 def unit_of(state: Mapping[str, Any] | None) -> str | None:

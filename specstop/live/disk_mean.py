@@ -1,11 +1,12 @@
 """The running mean of a job's saved checkpoints, in the job's own folder."""
 
 import secrets
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from specstop.averaging.write import ADAPTER_CONFIG, Input, Recipe, write_mean
-from specstop.commands.average import AverageResult
+from specstop.commands.average import AverageResult, mean_result, record_of
 from specstop.live.kept_copies import duplicate, remove
 from specstop.live.running_mean import Part, RunningMean
 from specstop.options import ReadOptions
@@ -13,7 +14,7 @@ from specstop.read.checkpoints.discovery import find_run
 from specstop.read.checkpoints.kept import MEANS
 from specstop.read.storage import Location
 from specstop.rules.replay import Replay
-from specstop.version import __version__
+from specstop.run.run import Save
 
 
 class Written(NamedTuple):
@@ -67,17 +68,14 @@ class DiskMean(RunningMean[Written]):
         if not self.parts:
             return None
         span, parts = self.chosen(replay)
-        timeline, like = replay.timeline, self._part(self.parts[-1])
-        start, end = (
-            timeline.position(t, up=True) for t in (parts[0].times[0], parts[-1].times[-1])
-        )
-        names = tuple(name for part in parts for name in part.weights.checkpoints)
-        record = {"specstop": __version__, "run": run, "unit": timeline.unit, "start": start}
-        record |= {"end": end, "checkpoints": names, "reason": span.reason}
+        like = self._part(self.parts[-1])
+        saves = [
+            Save(*pair) for p in parts for pair in zip(p.times, p.weights.checkpoints, strict=True)
+        ]
         output = str(self._folder / f"mean{_suffix(like)}")
-        notes = write_mean(Recipe([*map(self._part, parts)], ReadOptions(), record, like), output)
-        why = span.code, span.reason
-        return AverageResult(run, timeline.unit, start, end, names, *why, output, tuple(notes))
+        result = mean_result(replace(replay.timeline.run, name=run), span, saves, output)
+        recipe = Recipe([*map(self._part, parts)], ReadOptions(), record_of(result), like)
+        return replace(result, warnings=tuple(write_mean(recipe, output)))
 
 
 def _input(path: Path, count: int = 1) -> Input:

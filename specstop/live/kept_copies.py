@@ -20,7 +20,7 @@ from specstop.read.checkpoints.kept import (
     write_manifest,
 )
 from specstop.read.checkpoints.saved import is_labelled
-from specstop.run.ledger import Save
+from specstop.run.run import Save
 
 
 class KeptCopies:

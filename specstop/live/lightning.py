@@ -150,8 +150,7 @@ class SpecstopCallback(BaseCallback, Callback):
         with self._harmless():
             if self._run and not self._final:
                 self._run.add_waiting_losses(until=self._moment[0])
-                history = self._run.history
-                history.set_record(replace(history.record, finished=True))
+                self._run.record = replace(self._run.record, finished=True)
         self._receive(trainer.strategy.broadcast(self._finish()))
 
     def _find_saves(self, trainer: Any) -> None:

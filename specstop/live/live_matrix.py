@@ -3,21 +3,18 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from specstop.commands.results import NO_MATRIX
-from specstop.commands.run_summary import assumptions
+from specstop.commands.shared import assumptions
 from specstop.errors import MatrixError
+from specstop.hints import flag, say
 from specstop.naming.targets import Target, choose
 from specstop.options import Options
-from specstop.read.checkpoints.numbering import Counters
 from specstop.read.weights.live import live_model
 from specstop.read.weights.loading import about
 from specstop.rules import rule_class
-from specstop.run.reading import Snapshot, sample_of
+from specstop.run.clock import Counters
+from specstop.run.reading import Reading, sample_of
 from specstop.spectral.spectrum import NOT_FINITE, Floats, eigenvalues, eigenvalues_on
-
-STAND_IN = Target("none")  # for a model whose matrix cannot be read, and need not be
 
 
 class LiveMatrix:
@@ -27,20 +24,22 @@ class LiveMatrix:
         self._module, self._options = module, options
         self.warnings: tuple[str, ...] = ()
         self._notes: tuple[str, ...] = ()
-        rule = rule_class(options.settings.rule)
+        self.target: Target | None = None
+        self.info, needs = NO_MATRIX, rule_class(options.settings.rule).needs
         try:
             with about("the model"):
                 self._choose(name)
         except MatrixError as error:
             if name:
                 raise
-            if rule.reads_weights and not (optional and rule.works_without_weights):
-                hint = f"{error.hint} Or pass rule='loss', which needs no matrix."
+            if needs.weights or (needs.reads_weights and not optional):
+                hint = say(
+                    "{} Or pass {}, which needs no matrix.", error.hint, flag("rule", value="loss")
+                )
                 raise MatrixError(error.message, hint) from None
-            self.target = STAND_IN
-            self.info = replace(NO_MATRIX, name=STAND_IN.key, key=STAND_IN.key, shape=(1, 1))
+            self.target, self.info = None, NO_MATRIX
             cause = error.message.splitlines()[0]
-            self.warnings = (f"the weights are left out: {cause}",) * rule.reads_weights
+            self.warnings = (f"the weights are left out: {cause}",) if needs.reads_weights else ()
 
     def _choose(self, name: str | None) -> None:
         model = live_model(self._module, self._options.read)
@@ -51,30 +50,32 @@ class LiveMatrix:
         frozen = model.remark_if_frozen(self.target)
         self.warnings = (*model.notes, *assumptions(self.info), *filter(None, [frozen]))
 
-    def read(self) -> Floats:
+    def read(self) -> Floats | None:
         """If the matrix is sharded this is a collective gather, so every process calls it."""
-        if self.target is STAND_IN:
-            return np.ones((1, 1))
+        if not self.target:
+            return None
         with about("the model"):
             model = live_model(self._module, self._options.read)
             return model.read(model.find(self.target))
 
-    def snapshot(self, counters: Counters, weights: Floats) -> Snapshot:
-        snapshot = Snapshot("", counters, self.target, notes=self._notes)
+    def reading(self, counters: Counters, weights: Floats | None) -> Reading:
+        reading = Reading("", counters, self.target, notes=self._notes)
+        if weights is None:
+            return reading
         try:
             device = self._options.work.device
             values = eigenvalues_on(device, weights) if device else eigenvalues(weights)
         except MatrixError:
-            return replace(snapshot, error=MatrixError(f"{NOT_FINITE}."))
-        return replace(snapshot, matrix=self.info, eigenvalues=values, sample=sample_of(weights))
+            return replace(reading, error=MatrixError(f"{NOT_FINITE}."))
+        return replace(reading, matrix=self.info, eigenvalues=values, sample=sample_of(weights))
 
-    def is_in(self, snapshot: Snapshot) -> bool:
-        same_shape = snapshot.matrix is None or snapshot.matrix.shape == self.info.shape
-        return snapshot.target.identity == self.target.identity and same_shape
+    def is_in(self, reading: Reading) -> bool:
+        same_shape = reading.matrix is None or reading.matrix.shape == self.info.shape
+        return reading.identity == (self.target and self.target.identity) and same_shape
 
     def frozen_warning(self) -> str | None:
         """What to say if it has not changed between two checks."""
-        if self.target is STAND_IN:
+        if not self.target:
             return None
         targets = live_model(self._module, self._options.read).targets
         others = [t for t in targets if t.name and t.trains and t.identity != self.target.identity]

@@ -1,8 +1,10 @@
 """The history and verdict of a job that is training. `Monitor` and both callbacks feed one."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,16 +15,17 @@ from specstop.errors import LogError, MatrixError, OptionError
 from specstop.live.live_matrix import LiveMatrix
 from specstop.live.notices import warn
 from specstop.options import Options
-from specstop.read.checkpoints.numbering import Counters
 from specstop.read.log_lines import MALFORMED, decode, decode_record, encode, encode_record
 from specstop.read.logs.meanings import higher_is_better
 from specstop.read.spectrum_log import SpectrumLog
 from specstop.rules.verdict import Verdict
 from specstop.run import restarts
-from specstop.run.ledger import History
+from specstop.run.clock import Clock, Counters
+from specstop.run.ledger import Ledger
 from specstop.run.metric import SAME, Metric
-from specstop.run.reading import Snapshot
+from specstop.run.reading import Reading, frozen_since
 from specstop.run.record import PASSES, STEP, TrainingRecord
+from specstop.run.run import Run, Save
 from specstop.spectral.spectrum import NOT_FINITE, Floats
 
 
@@ -53,22 +56,35 @@ class LiveRun:
         self._said: set[str] = set()
         log = options.work.log if is_first_rank() else None
         self._log = SpectrumLog.to_write(log) if log else SpectrumLog()
-        self.history = History(options.settings, self._write_log)
-        self.history.unit = unit
-        self.history.load(s for s in self._log.snapshots if self._is_own(s))
-        self.history.rebuild()
-        self.history.set_record(self._log.record if self.history.checkpoints else TrainingRecord())
-        self.replay = scan_replay(self.history, options.settings.patience)
+        self._ledger = Ledger(options.settings, partial(self._write_log, self._log.append))
+        self._ledger.unit = unit
+        self._ledger.load(s for s in self._log.readings if self._is_own(s))
+        self._ledger.rebuild()
+        self.record = self._log.record if self._ledger.saves else TrainingRecord()
+        self.metric: Metric | None = None
+        self.on_disk: list[Save] = []
+        self.replay = scan_replay(options.settings, matrix.target, live=True)
         self.decide()
         for message in matrix.warnings:
             warn(message)
 
-    def _is_own(self, snapshot: Snapshot) -> bool:
-        return self.matrix.is_in(snapshot) and getattr(snapshot.counters, self.unit) is not None
+    @property
+    def run(self) -> Run:
+        ledger, target = self._ledger, self.matrix.target
+        return Run(
+            clock=replace(ledger.clock, unit=self.unit),
+            saves=tuple(sorted([*ledger.saves, *self.on_disk], key=attrgetter("time"))),
+            record=self.record,
+            metric=self.metric,
+            spectra={target: tuple(ledger.spectra)} if target else {},
+        )
 
-    def _write_log(self, snapshots: list[Snapshot]) -> None:
+    def _is_own(self, reading: Reading) -> bool:
+        return self.matrix.is_in(reading) and getattr(reading.counters, self.unit) is not None
+
+    def _write_log(self, write: Callable[[Any], None], news: object) -> None:
         try:
-            self._log.append(snapshots)
+            write(news)
         except LogError as error:  # a full disk is no reason to end the training
             self.warn_once(error.message)
 
@@ -84,62 +100,48 @@ class LiveRun:
     def add_evaluation(self, name: str, time: float, value: Any) -> None:
         """It replaces any from this time on."""
         higher = higher_is_better(name, self.options.logs.metric_goal)
-        known = self.history.metric or Metric(name, higher, np.empty(0), np.empty(0))
+        known = self.metric or Metric(name, higher, np.empty(0), np.empty(0))
         known, value = known.until(time - 2 * SAME), as_float(value)
         values = np.r_[known.values, value if np.isfinite(value) else np.nan]
-        self.set_metric(replace(known, times=np.r_[known.times, time], values=values))
-
-    def set_metric(self, metric: Metric | None) -> None:
         if self.reads_validation:
-            self.history.set_metric(metric)
+            self.metric = replace(known, times=np.r_[known.times, time], values=values)
 
     @property
     def reads_validation(self) -> bool:
-        return self.replay.rule.reads_validation and not self.options.logs.no_validation
+        return self.replay.rule.needs.reads_validation and not self.options.logs.no_validation
 
-    def check(self, position: int, weights: Floats) -> None:
+    def check(self, position: int, weights: Floats | None) -> None:
         """Add the matrix. A position that is not past the last replaces the history from there."""
         self.rewind(position)
         self.add_waiting_losses(until=self.time_of(position))
         by_epoch = Counters(position, from_zero=self._from_zero)
         counters = by_epoch if self.unit == "epoch" else Counters(step=position)
-        snapshot = self.matrix.snapshot(counters, weights)
-        self.history.append(snapshot)
-        if snapshot.error:
+        self._ledger.append(reading := self.matrix.reading(counters, weights))
+        if reading.error:
             self.warn_once(f"{self.matrix.info.name} {NOT_FINITE}, and is skipped while it does.")
-        elif len(self.history.checkpoints) == 2 and self.history.frozen_since():
+        elif len(self._ledger.spectra) == 2 and frozen_since(self._ledger.spectra):
             self.warn_once(self.matrix.frozen_warning())
-        try:
-            self._log.keep(self.history.record)
-        except LogError as error:
-            self.warn_once(error.message)
+        self._write_log(self._log.keep, self.record)
 
     def decide(self) -> Verdict:
-        self.verdict = self.replay.catch_up().verdict()
+        self.verdict = self.replay.catch_up(self.run).verdict()
         rows = scan_rows(self.replay)
         self.latest: Checkpoint | None = rows[-1] if rows else None
         return self.verdict
 
     def time_of(self, position: int) -> float:
         """The epochs or steps that are done at a position."""
-        if self.history.checkpoints:
-            return position + self.history.offset
-        return position + (self.unit == "epoch" and (self._from_zero or position == 0))
-
-    @property
-    def _last_check(self) -> float:
-        history = self.history
-        return (history.not_finite or history.checkpoints)[-1].time if history.checkpoints else 0
+        if self._ledger.saves:
+            return self._ledger.clock.time(position)
+        return Clock(self.unit, self.unit == "epoch" and (self._from_zero or position == 0)).time(
+            position
+        )
 
     def rewind(self, position: int) -> None:
         """Forget the checks from this position on, and all else since the last that is left."""
-        history = self.history
-        before = history.revision, len(history.checkpoints)
-        history.rewind(position)
-        if before != (history.revision, len(history.checkpoints)):
-            kept = np.searchsorted(history.record.times(self.unit), self._last_check + 1e-9)
-            history.set_record(replace(history.record, rows=history.record.rows[:kept]))
-            history.set_metric(history.metric and history.metric.until(self._last_check))
+        if self._ledger.rewind(position):
+            left = restarts.rewound(self.run)
+            self.record, self.metric = left.record, left.metric
             self.decide()
 
     def add_waiting_losses(self, until: float) -> None:
@@ -147,34 +149,33 @@ class LiveRun:
         if not self._waiting:
             return
         rows, self._waiting = np.array(self._waiting, dtype=np.float64), []
-        record, pace = self.history.record, self.options.logs.steps_per_epoch
+        record, pace = self.record, self.options.logs.steps_per_epoch
         own, count = PASSES if self.unit == "epoch" else STEP, np.arange(1, len(rows) + 1)
         if np.isnan(rows[:, own]).any():
-            rows[:, own] = self._last_check + (until - self._last_check) * count / len(rows)
+            since = self._ledger.saves[-1].time if self._ledger.saves else 0
+            rows[:, own] = since + (until - since) * count / len(rows)
         kept = int(np.searchsorted(record.times(self.unit), rows[0, own] - 1e-9))
         if np.isnan(rows[:, STEP]).any():
             rows[:, STEP] = count + (record.rows[kept - 1, STEP] if kept else 0)
         elif pace and own == STEP:
             rows[:, PASSES] = rows[:, STEP] / pace
-        self.history.set_record(record.continued(kept, rows))
-
-    def _snapshots(self) -> list[Snapshot]:
-        return sorted(self.history.snapshots(), key=lambda snapshot: snapshot.counters.key)
+        self.record = record.continued(kept, rows)
 
     def state(self, with_metrics: bool = True) -> dict[str, Any]:
         """Plain lists and numbers. Without the metrics, for a trainer that stores those itself."""
-        state: dict[str, Any] = {"readings": [encode(snapshot) for snapshot in self._snapshots()]}
-        if with_metrics and len(self.history.record):
-            state["record"] = encode_record(self.history.record)
-        if with_metrics and self.history.metric:
-            state["validation"] = self.history.metric.as_plain()
+        readings = sorted(self._ledger.readings(), key=lambda reading: reading.counters.key)
+        state: dict[str, Any] = {"readings": [encode(reading) for reading in readings]}
+        if with_metrics and len(self.record):
+            state["record"] = encode_record(self.record)
+        if with_metrics and self.metric:
+            state["validation"] = self.metric.as_plain()
         if self._waiting:
             state["waiting"] = [list(row) for row in self._waiting]
         return state
 
     def restore(self, state: Mapping[str, Any]) -> None:
         try:
-            snapshots = [decode(line, "the state") for line in state["readings"]]
+            readings = [decode(line, "the state") for line in state["readings"]]
             record = TrainingRecord()
             if "record" in state:
                 record = decode_record(state["record"], record, "the state")
@@ -184,19 +185,13 @@ class LiveRun:
             raise LogError(
                 "this is not the state of a Monitor.", "pass its state_dict()."
             ) from None
-        if other := next((s for s in snapshots if not self._is_own(s)), None):
+        if other := next((s for s in readings if not self._is_own(s)), None):
             raise MatrixError(
-                f"the state is of another matrix or unit: {other.target.raw} {other.target.shape}.",
-                f"this Monitor follows {self.matrix.info.key} by {self.unit}; "
+                f"the state is of another matrix or unit: {other.identity or 'none'}.",
+                f"this Monitor follows {self.matrix.info.key or 'no matrix'} by {self.unit}; "
                 "make it as it was made.",
             )
-        known = self._snapshots()
-        shared = restarts.shared_start(known, snapshots)
-        if shared < len(known):
-            self.history.rewind(getattr(known[shared].counters, self.unit))
-        for snapshot in snapshots[shared:]:
-            self.history.append(snapshot)
-        self.history.set_record(record)
-        self.set_metric(metric)
-        self._waiting = waiting
+        self._ledger.restore(readings)
+        self.record, self._waiting = record, waiting
+        self.metric = metric if self.reads_validation else None
         self.decide()

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from specstop.averaging.mean import Member, plan_mean
 from specstop.errors import OptionError
 from specstop.live.running_mean import Part, RunningMean
+from specstop.read.formats.tensor import in_memory
 from specstop.rules.replay import Replay
 
 Tensors = dict[str, Any]
@@ -71,9 +73,10 @@ def _copy(tensor: Any) -> Any:
 
 
 def _mean(parts: list[Part[Tensors]], key: str) -> Any:
-    """Whole numbers and masks are the last checkpoint's."""
     last = parts[-1].weights[key]
-    if not last.is_floating_point() or last.isinf().any():
+    if not last.is_floating_point():
         return last.clone()
-    total: Any = sum(part.weights[key].double() * len(part.times) for part in parts)
-    return (total / sum(len(part.times) for part in parts)).to(last.dtype)
+    members = [
+        Member("the model", {key: in_memory(p.weights[key].numpy())}, len(p.times)) for p in parts
+    ]
+    return last.new_tensor(plan_mean(members, key, members[-1].tensors[key].dtype).computed())

@@ -95,7 +95,7 @@ class Monitor:
         """The positions that `averaged_state_dict` is the mean of."""
         replay = self._run.replay
         parts = self._running_mean().chosen(replay)[1]
-        return [replay.timeline.position(time) for part in parts for time in part.times]
+        return [replay.timeline.clock.position(time) for part in parts for time in part.times]
 
     def _running_mean(self) -> MemoryMean:
         if not (self._mean and self._mean.parts):

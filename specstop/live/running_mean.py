@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from specstop.averaging.span import NARROW, Span, choose_span, members_of
-from specstop.rules.loss_curve import EPSILON
 from specstop.rules.replay import Replay
+from specstop.run.clock import EPSILON
 
 PARTS = 4
 GROWTH = 1.6  # the start of a part, over that of the one before

@@ -12,7 +12,6 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import SaveStrategy
 from transformers.utils import is_torch_xla_available
 
-from specstop.analysis.logged_metric import metric_in
 from specstop.live.callback import BaseCallback, News, unit_of
 from specstop.read.logs import trainer_state
 from specstop.read.logs.alignment import Alignment
@@ -125,9 +124,9 @@ class SpecstopCallback(BaseCallback, TrainerCallback):
             options = self._options.logs
             log = MetricsLog.of([trainer_state.read("the Trainer's log", vars(state))], options)
             aligned = Alignment(log, self._run.unit, (), options.steps_per_epoch)
-            self._run.history.set_record(replace(aligned.record(), finished=at_end))
+            self._run.record = replace(aligned.record(), finished=at_end)
             if self._run.reads_validation and (name := find_metric(log.table, options.metric)):
-                self._run.set_metric(metric_in(aligned, name, options.metric_goal))
+                self._run.metric = aligned.metric(name, options.metric_goal)
             elif options.metric and any(name.startswith("eval_") for name in log.table.columns):
                 self._run.warn_once(f"the Trainer's evaluations have no {options.metric}.")
 

@@ -7,48 +7,44 @@ import numpy as np
 
 from specstop.errors import CheckpointError, LogError
 from specstop.naming.targets import MatrixInfo, Target
-from specstop.read.checkpoints.numbering import Counters, arrange
-from specstop.run.reading import Snapshot
+from specstop.run.clock import Counters, arrange
+from specstop.run.reading import Reading
 from specstop.run.record import TrainingRecord
 
 FORMAT = "specstop-log"
 VERSION = 2
+TARGET_KEYS = ("name", "key", "part", "ambiguous")
 RECORD_KEYS = ("step", "passes", "loss", "learning_rate")
 MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
 
 
-def encode(snapshot: Snapshot) -> dict[str, Any]:
-    target = snapshot.target
-    _, (at,), _ = arrange([snapshot.counters])
+def encode(reading: Reading) -> dict[str, Any]:
+    target = reading.target
+    _, (at,), _ = arrange([reading.counters])
     line: dict[str, Any] = {
         "format": FORMAT,
         "version": VERSION,
-        "path": snapshot.path,
+        "path": reading.path,
         "position": at.position,
-        **asdict(snapshot.counters),
-        "numbered": snapshot.numbered,
-        "matrix": {
-            "name": target.name,
-            "key": target.key,
-            "part": target.part,
-            "ambiguous": target.ambiguous,
-        },
-        "default": snapshot.default,
-        "options": snapshot.options,
-        "file": {"version": snapshot.version, "modified": snapshot.modified},
+        **asdict(reading.counters),
+        "numbered": reading.numbered,
+        "matrix": target and {name: getattr(target, name) for name in TARGET_KEYS},
+        "default": reading.default,
+        "options": reading.options,
+        "file": {"version": reading.version, "modified": reading.modified},
     }
-    if snapshot.error:
-        line |= {"skipped": snapshot.error.message, "hint": snapshot.error.hint}
-    if snapshot.dropped:
+    if reading.error:
+        line |= {"skipped": reading.error.message, "hint": reading.error.hint}
+    if reading.dropped:
         return line | {"dropped": True}
-    if snapshot.matrix is None or snapshot.eigenvalues is None:
+    if target is None or reading.matrix is None or reading.eigenvalues is None:
         return line
-    line["matrix"] |= asdict(snapshot.matrix) | {"name": target.name}
-    if snapshot.sample is not None:
-        line["sample"] = [float(f"{weight:.8g}") for weight in snapshot.sample]
-    if snapshot.shuffled is not None:
-        line["shuffled"] = snapshot.shuffled
-    return line | {"notes": snapshot.notes, "eigenvalues": snapshot.eigenvalues.tolist()}
+    line["matrix"] |= asdict(reading.matrix) | {"name": target.name}
+    if reading.sample is not None:
+        line["sample"] = [float(f"{weight:.8g}") for weight in reading.sample]
+    if reading.shuffled is not None:
+        line["shuffled"] = reading.shuffled
+    return line | {"notes": reading.notes, "eigenvalues": reading.eigenvalues.tolist()}
 
 
 def _typed(value: Any, *types: type | None) -> Any:
@@ -70,21 +66,23 @@ def _check_version(line: dict[str, Any], source: object) -> None:
         )
 
 
-def decode(line: dict[str, Any], source: object) -> Snapshot:
+def decode(line: dict[str, Any], source: object) -> Reading:
     _check_version(line, source)
     about = line["matrix"]
-    shape = tuple(_typed(size, int) for size in about.get("shape", ()))
-    name, key = _typed(about["name"], str, None), _typed(about["key"], str)
-    target = Target(key, _typed(about["part"], str), name, shape, bool(about["ambiguous"]))
-    matrix = values = error = None
-    if "eigenvalues" in line:
+    target = matrix = values = error = None
+    # Up to version 0.3, a live model with no matrix to read was given a 1×1 one, named "none".
+    if about is not None and (about["key"], line["path"]) != ("none", ""):
+        shape = tuple(_typed(size, int) for size in about.get("shape", ()))
+        name, key = _typed(about["name"], str, None), _typed(about["key"], str)
+        target = Target(key, _typed(about["part"], str), name, shape, bool(about["ambiguous"]))
+    if target and "eigenvalues" in line:
         values = np.array(line["eigenvalues"], dtype=np.float64)
         valid = len(shape) == 2 and values.shape == (min(shape),) and np.isfinite(values).all()
         if not (valid and values.size and (np.diff(values, prepend=0.0) >= 0).all()):
             raise ValueError("these are not the eigenvalues of that shape")
         cut, assumed = _typed(about["slice"], str, None), _typed(about["assumed"], str, None)
         matrix = MatrixInfo(target.label, key, shape, cut, assumed, _typed(about["dtype"], str))
-    elif "skipped" in line or not line["dropped"]:
+    elif "skipped" in line or (target and not line["dropped"]):
         error = CheckpointError(_typed(line["skipped"], str), _typed(line["hint"], str, None))
     counters = Counters(
         _typed(line["epoch"], int, float, None),
@@ -93,8 +91,8 @@ def decode(line: dict[str, Any], source: object) -> Snapshot:
         bool(line["from_zero"]),
         bool(line["by_step"]),
     )
-    sample = np.array(line["sample"], dtype=np.float64) if line.get("sample") else None
-    return Snapshot(
+    sample = np.array(line["sample"], dtype=np.float64) if target and line.get("sample") else None
+    return Reading(
         _typed(line["path"], str),
         counters,
         target,

@@ -1,151 +1,196 @@
-"""A run as the commands see it: its spectra, joined with the trainer's log."""
+"""The one way from a path, or a torch module, to a Run."""
 
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import cast
 
-from specstop.analysis.checkpoint_spectra import CheckpointSpectra
-from specstop.analysis.logged_metric import LoggedMetric, load_metric
-from specstop.analysis.module_spectra import ModuleSpectra
-from specstop.analysis.on_disk import saves_on_disk
-from specstop.analysis.sampled import SampledCheckpoints
-from specstop.analysis.spectra import LoggedSpectra, NoSpectra, Spectra
 from specstop.errors import CheckpointError, MatrixError, MetricsError, SpecstopError
 from specstop.hints import flag, joined, say
 from specstop.options import Module, Options, PathLike
+from specstop.read.checkpoint_source import CheckpointSource
 from specstop.read.checkpoints.discovery import NoCheckpointsError
+from specstop.read.checkpoints.kept import copies_in
+from specstop.read.checkpoints.numbering import from_name
+from specstop.read.logs.beside import without_weights
 from specstop.read.logs.files import is_trainers_log
 from specstop.read.logs.meanings import NoSuchColumnError
-from specstop.read.logs.trainer_logs import TrainerLogs, left_out, without_weights
+from specstop.read.logs.trainer_logs import TrainerLogs, unused
 from specstop.read.request import Request
+from specstop.read.source import LogSource, ModuleSource, Source
 from specstop.read.spectrum_log import is_log
-from specstop.read.storage import Location, locate
+from specstop.read.storage import FileInfo, Location, locate
+from specstop.read.weights.loading import with_path
 from specstop.read.weights.lora import AdapterError
-from specstop.rules import rule_class
-from specstop.run.ledger import History
+from specstop.run.clock import Clock
+from specstop.run.metric import Metric, Series
+from specstop.run.run import Run, Save
 
 
-class Source:
-    """With `request.record`, the histories get the training record, and may have nothing else."""
+class Reader:
+    """Each `poll` reads only the checkpoints and the lines of logs that are new since the last."""
 
     def __init__(self, path: PathLike | Module, request: Request, options: Options) -> None:
-        self.spectra, self.request, self.options = (
-            _spectra(path, request, options),
-            request,
-            options,
-        )
-        self.location = self.spectra.location
+        self.request, self.options = request, options
+        self.source = _source(path, request, options)
+        self.location = self.source.location
         self.trainer_logs = TrainerLogs(options.logs)
-        self.notes: list[str] = []
-        self.metric: LoggedMetric | None = None
-        self.record_only: History | None = None  # the run, while no weights can be read
+        self._first_choice = self.source
+        self._without_matrix = CheckpointSource(self.location, Request(no_matrix=True), options)
+        self._logged: tuple[object, Run] = None, Run()  # what the logs gave, and for which files
 
-    def refresh(self, growing: bool = False) -> "Source":
-        """Read what is new or rewritten. With `growing`, a job may still be writing."""
-        self.notes = []
-        if not self.request.record:
-            self.trainer_logs.set_files(
-                []
-            )  # a log that was named must exist, though it goes unread
+    def poll(self, growing: bool = False) -> Run:
+        """The run as it stands. With `growing`, a job may still be writing it."""
+        self.source = self._first_choice
         try:
-            self.spectra.refresh(growing)
+            if self.request.record and not is_log(self.location) and is_trainers_log(self.location):
+                raise NoCheckpointsError(
+                    f"{self.location} is a trainer's log, and holds no weights.",
+                    "give the folder of the checkpoints.",
+                )
+            self.source.refresh(growing)
         except (NoCheckpointsError, CheckpointError, MatrixError) as error:
-            self._do_without_weights(error, growing)
-        else:
-            self.record_only = None
-            if self.request.record and self.spectra.histories:
-                self._add_record(growing)
-        if self.request.record and self.histories:
-            self._add_metric(growing)
-            for history in self.histories:
-                history.on_disk = saves_on_disk(run, history) if (run := self.spectra.run) else None
-        return self
+            return self._by_the_log(error, growing)
+        run = self._from_ledgers()
+        if self.request.record:
+            run = self._with_logs(run, self.source.trainer_files(run, growing), growing)
+        return self._with_disk(run)
 
-    @property
-    def histories(self) -> list[History]:
-        return [self.record_only] if self.record_only else [*self.spectra.histories.values()]
+    def locate(self, path: str) -> Location:
+        """A checkpoint's path as the user would type it."""
+        return self.source.listing.locate(path) if self.source.listing else Location(path)
 
-    @property
-    def longest(self) -> History:
-        return max(self.histories, key=lambda history: len(history.checkpoints))
+    def _from_ledgers(self) -> Run:
+        """Raises if no checkpoint could be read."""
+        source, ledgers, unread = self.source, {}, {}
+        for target, ledger in source.ledgers.items():
+            if ledger.saves and not ledger.error:
+                ledgers[target] = ledger
+                continue
+            errors = (with_path(self.locate(s.path), s.error) for s in ledger.failed if s.error)
+            empty = NoCheckpointsError(f"{self.location} holds no checkpoint of this job.")
+            unread[target] = ledger.error or next(errors, empty)
+        if not ledgers:
+            raise next(iter(unread.values()))
+        every = 1 if source.thinned else self.request.every
+        ordered = sorted(ledgers.values(), key=lambda ledger: len(ledger.spectra))
+        saves = {save.time: save for ledger in ordered[::-1] for save in ledger.saves[::every]}
+        notes = (note for ledger in ordered for note in ledger.warnings)
+        return Run(
+            str(source.listing.root if source.listing else self.location),
+            ordered[-1].clock,
+            tuple(saves[time] for time in sorted(saves)),
+            spectra={t: tuple(ledger.spectra[::every]) for t, ledger in ledgers.items() if t},
+            skipped=tuple(reading for ledger in ordered for reading in ledger.failed),
+            unread={target: error for target, error in unread.items() if target},
+            warnings=tuple(dict.fromkeys([*source.log.warnings, *notes, *source.notes])),
+        )
 
-    def _do_without_weights(self, error: SpecstopError, growing: bool) -> None:
-        """Go by the training record alone where that is what was asked for, or raise the error."""
-        rule, request = rule_class(self.options.settings.rule), self.request
+    def _by_the_log(self, error: SpecstopError, growing: bool) -> Run:
+        """Do without the matrix where that is what was asked for, or raise the error."""
+        request, needs = self.request, self.request.needs
         absent = type(error) is NoCheckpointsError and not self.options.read.glob
-        if self.spectra.histories or not (request.record and rule.works_without_weights):
+        if self.source.ledgers or not request.record or needs.weights:
             raise error
         expected = absent or isinstance(error, AdapterError)  # neither needs a word from the user
-        if (expected and request.is_default) or not (absent or rule.reads_weights):
-            if self._from_record(growing):
-                note = f"The weights are left out, and the training loss decides: {error.message}"
-                self.notes += [] if absent else [note]
-                return
-        elif (
-            isinstance(error, MatrixError) and request.is_default and without_weights(self.location)
-        ):
-            hint = say(
-                "{} Or pass {}, which needs no matrix.", error.hint, flag("rule", value="loss")
+        if not (expected and request.is_default) and (absent or needs.reads_weights):
+            if (
+                isinstance(error, MatrixError)
+                and request.is_default
+                and without_weights(self.location)
+            ):
+                loss = flag("rule", value="loss")
+                hint = say("{} Or pass {}, which needs no matrix.", error.hint, loss)
+                raise MatrixError(error.message, hint) from None
+            raise error
+        run, files = Run(str(self.location)), without_weights(self.location)
+        if not absent:
+            self.source = self._without_matrix
+            with suppress(SpecstopError):  # then the checkpoints' names must do
+                self.source.refresh(growing)
+                run = self._from_ledgers()
+                files = self.source.trainer_files(run, growing)
+            note = f"The weights are left out, and the trainer's log decides: {error.message}"
+            run = replace(run, warnings=(*run.warnings, note))
+        run = self._with_logs(run, files, growing)
+        if len(run.record) or (run.record.source and needs.validation):
+            return self._with_disk(run)
+        if absent and run.record.source and not growing:
+            flags = [flag("loss_column", value=name) for name in self.trainer_logs.loss_like[:3]]
+            raise NoCheckpointsError(
+                f"{self.location} holds no checkpoints, "
+                f"and {run.record.source} has no training loss.",
+                say("pass {}.", joined(" or ", flags))
+                if flags
+                else "give the folder of the checkpoints.",
             )
-            raise MatrixError(error.message, hint) from None
         raise error
 
-    def _add_record(self, growing: bool) -> None:
-        longest = self.longest
-        self.trainer_logs.set_files(self.spectra.trainer_files(longest, growing), growing)
-        found, _, self.notes = self.trainer_logs.record(longest)
-        record = self.spectra.training_record(found)
-        for history in self.histories:
-            history.set_record(record)
+    def _with_logs(self, run: Run, files: list[list[FileInfo]], growing: bool) -> Run:
+        self.trainer_logs.set_files(files, growing)
+        if (inputs := (self.trainer_logs.groups, run.saves)) != self._logged[0]:
+            record, unit, notes = self.trainer_logs.record(run)
+            dated = run if run.checked else replace(run, clock=Clock(unit))
+            metric, curves = self._metric(dated, notes, growing)
+            found = Run(clock=dated.clock, record=record, metric=metric, curves=curves)
+            self._logged = inputs, replace(found, warnings=tuple(dict.fromkeys(notes)))
+        found = self._logged[1]
+        return replace(
+            run,
+            clock=found.clock,
+            record=self.source.training_record(found.record),
+            metric=found.metric,
+            curves=found.curves,
+            warnings=found.warnings + run.warnings,
+        )
 
-    def _add_metric(self, growing: bool) -> None:
+    def _metric(
+        self, run: Run, notes: list[str], growing: bool
+    ) -> tuple[Metric | None, dict[str, Series]]:
         """Trouble with a file or a metric that nobody asked for is only a note."""
-        options, history, self.metric = self.options.logs, self.longest, None
-        rule = rule_class(self.options.settings.rule)
-        asked = options.metric or rule.name == "validation"
-        lone = history.checkpoints and history.checkpoints[0].position is None
+        options = self.options.logs
+        asked = options.metric or self.request.needs.validation
         try:
-            if not lone or asked or options.metrics:
-                self.metric = load_metric(self.trainer_logs, self.location, history, self.notes)
+            if asked or options.metrics or not run.is_lone_model:
+                return self.trainer_logs.metric(run, notes)
         except MetricsError as error:
             absent = isinstance(error, NoSuchColumnError)  # as in most runs
             if not growing and (asked or (options.metrics and not absent)):
                 raise
-            self.notes += [left_out("Metrics", error)] if asked or not absent else []
-        shown = self.metric and rule.reads_validation and not options.no_validation
-        for each in self.histories:
-            each.set_metric(self.metric.metric if self.metric and shown else None)
+            notes += [unused("Metrics", error)] if asked or not absent else []
+        return None, {}
 
-    def _from_record(self, growing: bool) -> bool:
-        self.trainer_logs.set_files(without_weights(self.location), growing)
-        history = self.record_only or History(self.options.settings)
-        record, history.unit, self.notes = self.trainer_logs.record(history)
-        usable = len(record) or (record.source and self.options.settings.rule == "validation")
-        if not usable and record.source and not growing:
-            flags = joined(
-                " or ", [flag("loss_column", value=n) for n in self.trainer_logs.loss_like[:3]]
+    def _with_disk(self, run: Run) -> Run:
+        """Say where each save lies now, and add those that a callback has kept from rotation."""
+        if not (listing := self.source.listing):
+            return run
+        root, there = listing.root.absolute(), {c.path: c.version for c in listing.candidates}
+
+        def on_disk(save: Save) -> Save:
+            return replace(
+                save, location=(root if save.path == "." else root / str(save.path)).path
             )
-            raise NoCheckpointsError(
-                f"{self.location} holds no checkpoints, and {record.source} has no training loss.",
-                say("pass {}.", flags) if flags else "give the folder of the checkpoints.",
-            )
-        history.set_record(record)
-        self.record_only = history if usable else None
-        return self.record_only is not None
 
-    def where(self, path: str) -> Location:
-        """A checkpoint's path as the user would type it."""
-        return self.spectra.run.locate(path) if self.spectra.run else Location(path)
+        saves = [
+            on_disk(s)
+            if s.finite and s.reading and there.get(s.reading.path) == s.reading.version
+            else s
+            for s in run.saves
+        ]
+        unread = [] if run.checked else [c for c in listing.candidates if c.weights and c.numbered]
+        by_name = {saved.path: saved.counters for saved in unread}
+        for copy in copies_in(Path(listing.folder.path)):
+            by_name[os.path.relpath(copy, listing.root.path)] = from_name(copy.name, copy.is_dir())
+        for path, counters in by_name.items():
+            time = run.clock.time_by_name(counters, run.record)
+            if time is not None and not any(s.on_disk and s.time == time for s in saves):
+                saves.append(on_disk(Save(time, path)))
+        return replace(run, saves=tuple(sorted(saves, key=lambda save: save.time)))
 
 
-def _spectra(path: PathLike | Module, request: Request, options: Options) -> Spectra:
+def _source(path: PathLike | Module, request: Request, options: Options) -> Source:
     if isinstance(path, Module) and not request.record:
-        return ModuleSpectra(path, request, options)
+        return ModuleSource(path, request, options)
     location = locate(cast(PathLike, path))
-    return _kind(location, request)(location, request, options)
-
-
-def _kind(location: Location, request: Request) -> type[Spectra]:
-    if is_log(location):
-        return LoggedSpectra
-    if request.record and is_trainers_log(location):
-        return NoSpectra
-    return SampledCheckpoints if request.sampled else CheckpointSpectra
+    return (LogSource if is_log(location) else CheckpointSource)(location, request, options)

@@ -2,15 +2,16 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from specstop.errors import OptionError
 from specstop.hints import flag, named, say
 from specstop.naming.targets import Target, choose, is_pattern, match
-from specstop.read.checkpoints.numbering import arrange
 from specstop.read.checkpoints.saved import SavedCheckpoint
+from specstop.run.clock import arrange
+from specstop.run.run import Needs
 
 T = TypeVar("T")
 
@@ -25,7 +26,8 @@ class Request:
     at: tuple[int, ...] = ()
     everything: bool = False  # every 2-D weight, each beside its shuffled self
     record: bool = False  # the training record too
-    sampled: bool = False  # no matrix: only the checkpoints' order
+    needs: Needs = field(default_factory=Needs)  # of the rule that will judge the run
+    no_matrix: bool = False  # only the checkpoints' order
 
     @classmethod
     def of(cls, matrix: str | Sequence[str] | None, at: tuple[int, ...] = ()) -> "Request":
@@ -49,8 +51,8 @@ class Request:
             )
         return request
 
-    def with_record(self) -> "Request":
-        return replace(self, record=True)
+    def with_record(self, needs: Needs) -> "Request":
+        return replace(self, record=True, needs=needs)
 
     @property
     def is_default(self) -> bool:

@@ -1,4 +1,4 @@
-"""The spectrum log: an append-only JSON Lines file of snapshots."""
+"""The spectrum log: an append-only JSON Lines file of readings."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ from specstop.options import PathLike
 from specstop.read.checkpoints.saved import SavedCheckpoint
 from specstop.read.log_lines import FORMAT, MALFORMED, decode, decode_record, encode, encode_record
 from specstop.read.storage import URL, Location, cause, locate
-from specstop.run.reading import Snapshot
+from specstop.run.reading import Reading
 from specstop.run.record import TrainingRecord
 from specstop.run.restarts import is_same_run
 
@@ -28,45 +28,49 @@ class SpectrumLog:
     """The lines of a log in order. Without a file of its own, it keeps nothing that is appended."""
 
     def __init__(self) -> None:
-        self.snapshots: list[Snapshot] = []
+        self.readings: list[Reading] = []
         self.record = TrainingRecord()
         self.warnings: list[str] = []
         self._file: Location | None = None
         self._runs: set[str] = set()
         self._run: str | None = None
+        self._bytes_read = self._lines_read = 0
+        self._damaged: list[int] = []
 
-    @classmethod
-    def read(cls, location: Location) -> "SpectrumLog":
+    def read(self, location: Location) -> "SpectrumLog":
+        """Add the lines that the file has gained since the last call."""
         try:
             with location.open() as file:
-                rows = (file.read().removeprefix(BOM) + b" ").splitlines()  # the last is unended
+                file.seek(self._bytes_read)
+                *rows, unended = (file.read() + b" ").splitlines(keepends=True)
         except OSError as error:
             raise LogError(
                 f"{location} cannot be read: {cause(error)}.", "check the path."
             ) from None
-        log, damaged = cls(), []
-        for number, row in enumerate(rows, 1):
+        for row in (*rows, unended[:-1]):
             try:
-                if row.strip():
-                    log._add_line(json.loads(row), location)
+                if text := row.removeprefix(BOM).strip():
+                    self._add_line(json.loads(text), location)
             except MALFORMED:
-                if number < len(rows) or not _is_torn(row):
-                    damaged.append(number)
-        if damaged and len(damaged) == sum(bool(row.strip()) for row in rows):
+                if not row.endswith((b"\n", b"\r")) and _is_torn(text):
+                    break  # it may yet be finished
+                self._damaged.append(self._lines_read + 1)
+            self._bytes_read += len(row)
+            self._lines_read += row.endswith((b"\n", b"\r"))
+        if self._damaged and not (self.readings or len(self.record)):
             raise LogError(
                 f"{location} is not a spectrum log.",
                 "give a log that specstop wrote, or a new file.",
             )
-        if damaged:
-            lines = ", ".join(map(str, damaged[:5]))
-            log.warnings.append(f"{location} has damaged lines, which were passed over: {lines}.")
-        return log
+        if lines := ", ".join(map(str, self._damaged[:5])):
+            self.warnings = [f"{location} has damaged lines, which were passed over: {lines}."]
+        return self
 
     def _add_line(self, line: dict[str, Any], location: Location) -> None:
         if "record" in line:
             self.record = decode_record(line, self.record, location)
         else:
-            self.snapshots.append(decode(line, location))
+            self.readings.append(decode(line, location))
         self._runs.update([line["run"]] if line.get("run") else [])
 
     @classmethod
@@ -75,19 +79,20 @@ class SpectrumLog:
         location = locate(path)
         if URL.match(location.path):
             raise LogError(f"the log {location} is a URL.", "give a local file.")
-        log = cls.read(location) if location.is_file() else cls()
+        log = cls().read(location) if location.is_file() else cls()
         log._file = location
         with _appending(location):
             return log
 
     def check_same_run(
-        self, folder: Location, files: dict[str, str], read: Callable[[Target], list[Snapshot]]
+        self, folder: Location, files: dict[str, str], read: Callable[[Target], list[Reading]]
     ) -> None:
         """Refuse a log of another run. `read` gives the checkpoints that can tell."""
         self._run = hashlib.sha256(os.fsencode(folder.identity())).hexdigest()[:16]
-        good = [snapshot for snapshot in self.snapshots if snapshot.matrix]
+        good = [reading for reading in self.readings if reading.matrix]
         if not good or self._run in self._runs or any(files.get(s.path) == s.version for s in good):
             return
+        assert good[-1].target
         found = read(good[-1].target)
         if found and all(isinstance(s.error, CheckpointError) for s in found):
             raise CheckpointError(f"{folder} holds no checkpoint that can be read yet.")
@@ -102,13 +107,13 @@ class SpectrumLog:
         ordered = sorted(
             candidates, key=lambda candidate: (candidate.numbered, candidate.counters.key)
         )
-        paths = {snapshot.path.rpartition("/")[2] for snapshot in self.snapshots if snapshot.matrix}
+        paths = {reading.path.rpartition("/")[2] for reading in self.readings if reading.matrix}
         shared = [candidate for candidate in ordered if candidate.name in paths]
         return shared[-3:] or [c for c in ordered if c.numbered][:3] or ordered[:3]
 
-    def append(self, snapshots: list[Snapshot]) -> None:
+    def append(self, readings: list[Reading]) -> None:
         if self._file:
-            self._write(encode(snapshot) for snapshot in snapshots)
+            self._write(encode(reading) for reading in readings)
 
     def keep(self, record: TrainingRecord) -> None:
         """Append what the log lacks of a training record."""
@@ -128,10 +133,10 @@ class SpectrumLog:
             file.write("".join(rows).encode())
 
 
-def targets_of(snapshots: Iterable[Snapshot]) -> list[Target]:
-    # Those with a shape win: a failed snapshot records none.
-    usable = sorted((s for s in snapshots if not s.dropped), key=lambda s: s.error is None)
-    return sorted({s.target.identity: s.target for s in usable}.values(), key=Target.order)
+def targets_of(readings: Iterable[Reading]) -> list[Target]:
+    # Those with a shape win: a failed reading records none.
+    usable = sorted((s for s in readings if not s.dropped), key=lambda s: s.error is None)
+    return sorted({s.identity: s.target for s in usable if s.target}.values(), key=Target.order)
 
 
 def is_log(location: Location) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
@@ -15,11 +15,13 @@ from specstop.naming.targets import Target
 from specstop.options import ReadOptions, WorkOptions
 from specstop.read.checkpoints.numbering import completed
 from specstop.read.checkpoints.saved import SavedCheckpoint
+from specstop.read.formats.tensor import FLOATS, Files, Tensor, as_numbers, parsing
 from specstop.read.hub import locate_model
 from specstop.read.storage import locate
-from specstop.read.weights.loading import open_model
+from specstop.read.weights.loading import open_model, read_saved
 from specstop.read.weights.model import Model
-from specstop.run.reading import Snapshot, sample_of
+from specstop.run.clock import Counters
+from specstop.run.reading import Reading, sample_of
 from specstop.spectral.spectrum import (
     NOT_FINITE,
     Floats,
@@ -33,6 +35,7 @@ from specstop.spectral.spectrum import (
 
 # NumPy's eigvalsh holds the GIL unless one call yields more eigenvalues than this.
 GIL_THRESHOLD = 500
+TENSORS, EACH = 8, 8  # in a sample, and the weights from each
 SHARED_WIDTH = 1024  # from which one solve gains from several cores
 WORTH_SHARING = 10**9  # multiplications in one checkpoint
 
@@ -54,8 +57,8 @@ class Batch:
 
 def run_jobs(
     jobs: list[ReadJob], read: ReadOptions, work: WorkOptions
-) -> Generator[list[Snapshot], None, None]:
-    """The snapshots of each batch as it ends, in any order."""
+) -> Generator[list[Reading], None, None]:
+    """The readings of each batch as it ends, in any order."""
     if not jobs:
         return
     shapes = [target.shape for target in jobs[0].targets if len(target.shape) == 2] or [(1, 1)]
@@ -77,9 +80,9 @@ def run_jobs(
     task_bytes = 4 * 8 * max(rows * columns for rows, columns in shapes)
     done = 0
     with closing(workers.map(read_batch, batches, task_bytes)) as results:
-        for snapshots in results:
-            yield snapshots
-            done += len({snapshot.path for snapshot in snapshots})
+        for readings in results:
+            yield readings
+            done += len({reading.path for reading in readings})
             if work.progress:
                 work.progress(done, len(jobs))
 
@@ -98,27 +101,27 @@ def _split(job: ReadJob, count: int) -> list[ReadJob]:
     ]
 
 
-def read_batch(batch: Batch) -> list[Snapshot]:
-    done: list[Snapshot] = []
-    waiting: dict[int, list[Snapshot]] = defaultdict(list)
+def read_batch(batch: Batch) -> list[Reading]:
+    done: list[Reading] = []
+    waiting: dict[int, list[Reading]] = defaultdict(list)
     grams: dict[int, Floats] = {}  # for each width, a stack that is filled in place
 
     def solve_waiting(width: int) -> None:
-        snapshots, stack = waiting.pop(width), grams.pop(width)
-        for snapshot, values in zip(snapshots, solve(stack[: len(snapshots)]), strict=True):
-            assert snapshot.matrix
-            done.append(replace(snapshot, eigenvalues=denoise(values, snapshot.matrix.shape)))
+        readings, stack = waiting.pop(width), grams.pop(width)
+        for reading, values in zip(readings, solve(stack[: len(readings)]), strict=True):
+            assert reading.matrix
+            done.append(replace(reading, eigenvalues=denoise(values, reading.matrix.shape)))
 
     for job in batch.jobs:
-        for snapshot, model in _open(job, batch.options):
+        for reading, model in _open(job, batch.options):
             try:
-                if model is None:
-                    done.append(snapshot)
+                if model is None or reading.target is None:
+                    done.append(reading)
                     continue
-                target = model.find(snapshot.target)
+                target = model.find(reading.target)
                 info = model.describe(target)
                 weight, width = model.read(target), min(info.shape)
-                described = replace(snapshot, matrix=info, sample=sample_of(weight))
+                described = replace(reading, matrix=info, sample=sample_of(weight))
                 if job.shuffle:
                     described = replace(described, shuffled=shuffled_maximum(weight))
                 if batch.device:
@@ -131,7 +134,7 @@ def read_batch(batch: Batch) -> list[Snapshot]:
                 waiting[width].append(described)
                 del weight
             except (CheckpointError, MatrixError) as error:
-                done.append(_failed(snapshot, error))
+                done.append(_failed(reading, error))
                 continue
             if len(waiting[width]) * width > GIL_THRESHOLD:
                 solve_waiting(width)
@@ -140,36 +143,62 @@ def read_batch(batch: Batch) -> list[Snapshot]:
     return done
 
 
-def _open(job: ReadJob, options: ReadOptions) -> Iterator[tuple[Snapshot, Model | None]]:
-    """A blank snapshot for each target with the open model, or a failed one with none."""
+def _open(job: ReadJob, options: ReadOptions) -> Iterator[tuple[Reading, Model | None]]:
+    """A blank reading for each target with the open model, or a failed one with none."""
     candidate = job.candidate
-    blanks = [
-        Snapshot(
-            candidate.path,
-            candidate.counters,
-            target,
-            numbered=candidate.numbered,
-            version=candidate.version,
-            modified=candidate.modified,
-        )
-        for target in job.targets
-    ]
+    blanks = [_blank(candidate, target) for target in job.targets]
     with ExitStack() as stack:
         try:
             model = job.model or stack.enter_context(open_model(candidate, options))
         except (CheckpointError, MatrixError) as error:
             yield from ((_failed(blank, error), None) for blank in blanks)
             return
-        # A position that the user's own pattern found is not for the file to overrule.
-        trusted = options.position_regex and candidate.counters
-        counters = candidate.counters if trusted else completed(candidate.counters, model.numbers)
+        counters = _counters(candidate, model.numbers, options)
         for blank in blanks:
             yield replace(blank, counters=counters, notes=model.notes), model
 
 
-def _failed(snapshot: Snapshot, error: SpecstopError) -> Snapshot:
+def _failed(reading: Reading, error: SpecstopError) -> Reading:
     message = error.message
-    if NOT_FINITE in message:
-        message = f"{NOT_FINITE} in {snapshot.target.key!r}."
+    if NOT_FINITE in message and reading.target:
+        message = f"{NOT_FINITE} in {reading.target.key!r}."
     # A new error, since the one that was raised keeps its frames and their arrays alive.
-    return replace(snapshot, error=type(error)(message, error.hint))
+    return replace(reading, error=type(error)(message, error.hint))
+
+
+def _blank(saved: SavedCheckpoint, target: Target | None) -> Reading:
+    reading = Reading(saved.path, saved.counters, target, numbered=saved.numbered)
+    return replace(reading, version=saved.version, modified=saved.modified)
+
+
+def _counters(saved: SavedCheckpoint, numbers: dict[str, float], options: ReadOptions) -> Counters:
+    """A position that the user's own pattern found is not for the file to overrule."""
+    trusted = options.position_regex and saved.counters
+    return saved.counters if trusted else completed(saved.counters, numbers)
+
+
+def read_sample(options: ReadOptions, saved: SavedCheckpoint) -> Reading:
+    """A few weights suffice to know copies and restarts, and need no attention and no base."""
+    reading = _blank(saved, None)
+    try:
+        with closing(Files()) as files, parsing("a checkpoint"):
+            contents = read_saved(saved, options, files)
+            reading = replace(reading, counters=_counters(saved, contents.numbers, options))
+            return replace(reading, sample=_sample(contents.tensors))
+    except (CheckpointError, MatrixError) as error:
+        return _failed(reading, error)
+
+
+def _sample(tensors: Mapping[str, Tensor]) -> np.ndarray:
+    """From the middle of some tensors, which are spread from the first to the last."""
+    keys = sorted(k for k, t in tensors.items() if t.dtype in FLOATS and t.stored and all(t.shape))
+    sample = np.zeros((TENSORS, EACH))
+    for row, index in enumerate(np.linspace(0, len(keys) - 1, min(TENSORS, len(keys)), dtype=int)):
+        tensor = tensors[keys[index]]
+        assert tensor.stored
+        start = max(0, (size := math.prod(tensor.shape)) - EACH) // 2
+        values = as_numbers(tensor.stored(start, min(size, start + EACH)), tensor.dtype)
+        if np.isnan(values).any():
+            raise CheckpointError(f"{NOT_FINITE} in {keys[index]!r}.", "end the span before it.")
+        sample[row, : len(values)] = np.where(np.abs(values) < 1e4, values, 0)  # not a mask's
+    return sample.ravel()

@@ -1,4 +1,4 @@
-"""Stop rules. A new one is a file here that sets `RULE`, and its name in `settings.RULES`."""
+"""Stop rules. A new one is a file here that sets `RULE`, and its name in `options.RULES`."""
 
 from importlib import import_module
 

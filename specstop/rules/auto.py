@@ -5,24 +5,24 @@ A validation metric picks the checkpoint, and holds a stop back while it clearly
 
 from dataclasses import replace
 
-from specstop.rules.loss import Loss
+from specstop.rules.loss import LossRule
 from specstop.rules.rule import LATEST, Decision, Plan, Rule
 from specstop.rules.timeline import Timeline
 from specstop.rules.validation import improvement, worsening
 from specstop.rules.verdict import Measurement, Status
-from specstop.rules.window import Window
+from specstop.rules.window import WindowRule
+from specstop.run.run import Needs
 
 DECAYING = 0.02  # of the learning rate, over the last half of the run
 LEARNING = 0.01  # of the training loss, from the run's third quarter to its fourth
 
 
-class Auto(Rule):
+class AutoRule(Rule):
     name = "auto"
     uses = ("loss", "window")
-    works_without_weights = True
-    reads_validation = True
+    needs = Needs(reads_weights=True, reads_validation=True)
 
-    def __init__(self, timeline: Timeline, loss: Loss, window: Window) -> None:
+    def __init__(self, timeline: Timeline, loss: LossRule, window: WindowRule) -> None:
         super().__init__(timeline)
         self._loss, self._window = loss, window
 
@@ -63,10 +63,10 @@ class Auto(Rule):
         )
 
     def _without_validation(self) -> Decision:
-        loss = replace(self._loss.decide(), rule=Loss.name)
-        if loss.stops or not self.timeline.checkpoints:
+        loss = replace(self._loss.decide(), rule=LossRule.name)
+        if loss.stops or not self.timeline.spectra:
             return loss
-        window = replace(self._window.decide(), rule=Window.name)
+        window = replace(self._window.decide(), rule=WindowRule.name)
         if not self.timeline.curve.count:
             return window
         if window.stops:
@@ -91,4 +91,4 @@ class Auto(Rule):
         return Decision(Status.CONTINUE, "still_learning", reason, figure=figure)
 
 
-RULE = Auto
+RULE = AutoRule

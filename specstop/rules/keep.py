@@ -8,28 +8,28 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from specstop.rules.loss_curve import EPSILON
 from specstop.rules.rule import Decision
 from specstop.rules.timeline import Timeline
 from specstop.rules.verdict import Verdict
-from specstop.run.ledger import History, Save
+from specstop.run.clock import EPSILON
 from specstop.run.metric import Metric
+from specstop.run.run import Save
 
 
-def to_verdict(decision: Decision, rule: str, timeline: Timeline, history: History) -> Verdict:
+def to_verdict(decision: Decision, rule: str, timeline: Timeline) -> Verdict:
     keep, cautions, kept_by = None, decision.cautions, decision.rule or rule
     # A stop is acted on now, with all that is known. Any other verdict is of its own moment.
     now = math.inf if decision.stops else timeline.now
-    if decision.by_validation and history.metric:
-        keep = best_by_metric(history.metric.until(now), _choices(timeline, history))
+    if decision.by_validation and timeline.run.metric:
+        keep = best_by_metric(timeline.run.metric.until(now), _choices(timeline))
         kept_by = "validation" if keep else kept_by
     if keep is None and decision.keep is not None:
-        keep, remarks = _nearest(decision, timeline, history)
+        keep, remarks = _nearest(decision, timeline)
         cautions += remarks
     return Verdict(
         decision.status,
-        keep and timeline.position(keep.time, up=True),
-        keep and keep.path,
+        timeline.clock.position(keep.time, up=True) if keep else None,
+        keep.path if keep else None,
         decision.known_at if decision.stops else None,
         decision.code,
         decision.reason,
@@ -37,14 +37,14 @@ def to_verdict(decision: Decision, rule: str, timeline: Timeline, history: Histo
         cautions,
         decision.figure,
         kept_by=kept_by if keep else None,
-        checkpoint=keep and keep.location,
+        checkpoint=keep.location if keep else None,
         advice=decision.advice,
     )
 
 
-def _choices(timeline: Timeline, history: History) -> Sequence[Save]:
+def _choices(timeline: Timeline) -> Sequence[Save]:
     """What is on disk, or where that is unknown, each checkpoint that was seen."""
-    return timeline.saves if history.on_disk is None else history.on_disk
+    return timeline.run.on_disk or timeline.saves
 
 
 def best_by_metric(metric: Metric, saves: Sequence[Save]) -> Save | None:
@@ -66,19 +66,17 @@ def nearest(saves: Sequence[Save], time: float, not_after: float = math.inf) -> 
     return min(allowed, key=lambda save: abs(save.time - time))
 
 
-def _nearest(
-    decision: Decision, timeline: Timeline, history: History
-) -> tuple[Save, tuple[str, ...]]:
+def _nearest(decision: Decision, timeline: Timeline) -> tuple[Save, tuple[str, ...]]:
     assert decision.keep is not None
     wanted, end = min(decision.keep, max(timeline.now, timeline.curve.now)), decision.not_after
-    if not (saves := _choices(timeline, history)):
+    if not (saves := _choices(timeline)):
         return Save(round(wanted)), ()
     keep = nearest(saves, wanted, end)
     first_choice = nearest(timeline.saves or saves, wanted, end)
     if keep.time > end + EPSILON:
         remark = "No checkpoint from before then is on disk, and this is the earliest."
-        return keep, (f"The run was at its best near {timeline.label(wanted)}. {remark}",)
+        return keep, (f"The run was at its best near {timeline.clock.label(wanted)}. {remark}",)
     if decision.stops and abs(first_choice.time - wanted) < abs(keep.time - wanted) - EPSILON:
-        label = timeline.label(first_choice.time)
+        label = timeline.clock.label(first_choice.time)
         return keep, (f"The first choice, {label}, is not on disk. This is the nearest that is.",)
     return keep, ()

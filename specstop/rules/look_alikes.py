@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from specstop.rules.loss_curve import EPSILON
 from specstop.rules.sawtooth import Sawtooth
+from specstop.run.clock import EPSILON
 from specstop.spectral.spectrum import Floats
 
 ROUGHER, SOMEWHAT_ROUGHER = 2.2, 1.5  # an epoch's first entries, against its last

@@ -10,6 +10,7 @@ from specstop.rules.memorising import FIRST_TEST, LEAST_DROP, MemorisingTest, Me
 from specstop.rules.rule import LATEST, Decision, Plan, Rule
 from specstop.rules.timeline import Timeline
 from specstop.rules.verdict import Measurement, Status
+from specstop.run.run import Needs
 
 BLOWN_UP = 10.0  # times the loss at the start
 RISEN = 1.15  # times the lowest loss
@@ -19,10 +20,10 @@ NEAR_ZERO = 0.02  # times the loss at the start
 USE_VALIDATION = "Decide by a validation metric, with --rule validation."
 
 
-class Loss(Rule):
+class LossRule(Rule):
     name = "loss"
-    works_without_weights = True
-    reads_weights = False
+    needs = Needs()
+    evidence = "Training loss"
 
     def __init__(self, timeline: Timeline) -> None:
         super().__init__(timeline)
@@ -67,10 +68,12 @@ class Loss(Rule):
         return self._latched_stop() or self.weights_not_finite() or self._no_stop()
 
     def _latched_stop(self) -> Decision | None:
-        seen = self.timeline.checkpoints
+        seen = self.timeline.saves
         if self._stop and seen and seen[0].time > 1.5 * self.stopped_at:
             # The checkpoints of that time are gone, so the loss alone dates the stop.
-            return replace(self._stop, known_at=self.timeline.position(self.stopped_at, up=True))
+            return replace(
+                self._stop, known_at=self.timeline.clock.position(self.stopped_at, up=True)
+            )
         return self._stop
 
     def _memorising(self) -> Decision | None:
@@ -127,8 +130,8 @@ class Loss(Rule):
         if curve.level > RISEN * curve.lowest + curve.first / 20:
             rise = (
                 f"The training loss is {curve.level / curve.lowest - 1:.0%} above its lowest, near "
-                f"{self.timeline.label(curve.lowest_at)}. If no change of the data or the settings "
-                "explains that, a checkpoint from there may be better."
+                f"{self.timeline.clock.label(curve.lowest_at)}. If no change of the data or the "
+                "settings explains that, a checkpoint from there may be better."
             )
             return replace(decision, cautions=(*decision.cautions, rise))
         return decision
@@ -179,4 +182,4 @@ def _keepable(done: float) -> range:
     return range(min(epoch_to_keep(max(done, FIRST_TEST)), math.floor(done)), math.floor(done) + 1)
 
 
-RULE = Loss
+RULE = LossRule

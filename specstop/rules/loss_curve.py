@@ -7,13 +7,13 @@ from statistics import median
 
 import numpy as np
 
+from specstop.run.clock import EPSILON
 from specstop.run.record import LOSS, PASSES, RATE, STEP
 from specstop.spectral.spectrum import Floats
 
 BINS_AN_EPOCH, BIN_GROWTH = 16, 1.03  # a bin also ends when the step count has grown by 3%
 SMOOTHED = 5  # the fewest bins in a smoothed level
 GAP_ENTRIES, GAP_SHARE = 8, 0.05  # a gap is long from this many entries and this share of the run
-EPSILON = 1e-6
 
 
 class LossCurve:

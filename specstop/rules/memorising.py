@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from specstop.rules import look_alikes
-from specstop.rules.loss_curve import EPSILON, LossCurve
+from specstop.rules.loss_curve import LossCurve
 from specstop.rules.sawtooth import Sawtooth
 from specstop.rules.verdict import Measurement
+from specstop.run.clock import EPSILON
 
 FIRST_TEST = 2.0  # epochs
 LEAST_DROP, EARLY_DROP, SHARE_OF_FALL = 0.03, 0.4, 0.5

@@ -6,8 +6,9 @@ from specstop.options import PAPER_X_MIN
 from specstop.rules.rule import Decision, Plan, Rule
 from specstop.rules.timeline import Timeline
 from specstop.rules.verdict import Status
-from specstop.rules.window import PLATEAU_NOTE, Window, largest_indicator
-from specstop.run.reading import FittedCheckpoint
+from specstop.rules.window import PLATEAU_NOTE, WindowRule, largest_indicator
+from specstop.run.reading import Spectrum
+from specstop.run.run import Needs
 
 EARLY = (
     "The spectrum kept moving long after this peak. "
@@ -15,28 +16,29 @@ EARLY = (
 )
 
 
-class Peak(Rule):
+class PeakRule(Rule):
     name = "peak"
     uses = ("window",)
+    needs = Needs(weights=True, reads_weights=True)
     revises = True
 
-    def __init__(self, timeline: Timeline, window: Window) -> None:
+    def __init__(self, timeline: Timeline, window: WindowRule) -> None:
         super().__init__(timeline)
         self._phases = window.phases
         self.papers_x_min = timeline.settings.fixed_x_min or PAPER_X_MIN
         # For each x_min, how many checkpoints have been searched, and the best of them.
-        self._searched: dict[float, tuple[int, FittedCheckpoint | None]] = {}
+        self._searched: dict[float, tuple[int, Spectrum | None]] = {}
 
     @property
     def x_min(self) -> float:
         return self._phases.x_min if self.timeline.settings.x_min == "auto" else self.papers_x_min
 
-    def largest(self, x_min: float) -> tuple[FittedCheckpoint | None, float]:
+    def largest(self, x_min: float) -> tuple[Spectrum | None, float]:
         """The checkpoint with the largest indicator so far, and its value."""
         count, best = self._searched.get(x_min, (0, None))
-        among = [*([best] if best else []), *self.timeline.checkpoints[count:]]
+        among = [*([best] if best else []), *self.timeline.spectra[count:]]
         best, value = largest_indicator(among, x_min, self.timeline)
-        self._searched[x_min] = len(self.timeline.checkpoints), best
+        self._searched[x_min] = len(self.timeline.spectra), best
         return best, value
 
     def why_idle(self, plan: Plan) -> str | None:
@@ -45,7 +47,7 @@ class Peak(Rule):
         return f"there is no check before the end; set a lower {plan.checks_setting}"
 
     def decide(self) -> Decision:
-        timeline, seen = self.timeline, self.timeline.checkpoints
+        timeline, seen = self.timeline, self.timeline.spectra
         peak, value = self.largest(self.x_min)
         if peak is None or value <= 0:
             return self.weights_not_finite() or Decision(
@@ -54,8 +56,8 @@ class Peak(Rule):
                 "The indicator is never positive: no checkpoint follows a power law at this x_min.",
                 "Try --x-min auto, or the default rule.",
             )
-        index = bisect_left(seen, peak.time, key=lambda checkpoint: checkpoint.time)
-        cautions = (EARLY,) * (peak.time < seen[(self._phases.third or 0) - 1].time / 2)
+        index = bisect_left(seen, peak.time, key=lambda spectrum: spectrum.time)
+        cautions = (EARLY,) if peak.time < seen[(self._phases.third or 0) - 1].time / 2 else ()
         if (since := len(seen) - 1 - index) < timeline.patience:
             stood = f"has stood for only {since} of {timeline.patience} checkpoints"
             reason = (
@@ -67,12 +69,12 @@ class Peak(Rule):
         return Decision(
             Status.STOP,
             "peak_passed",
-            f"The indicator peaked at {timeline.label(peak.time)}, and no later one exceeds it. "
-            + PLATEAU_NOTE,
+            f"The indicator peaked at {timeline.clock.label(peak.time)}, "
+            "and no later one exceeds it. " + PLATEAU_NOTE,
             keep=peak.time,
             known_at=seen[index + timeline.patience].position,
             cautions=cautions,
         )
 
 
-RULE = Peak
+RULE = PeakRule

@@ -11,7 +11,7 @@ from statistics import median
 import numpy as np
 
 from specstop.options import PAPER_X_MIN, Settings
-from specstop.run.reading import FittedCheckpoint
+from specstop.run.reading import Spectrum
 from specstop.spectral.profile import Profile
 from specstop.spectral.spectrum import Floats
 from specstop.spectral.tail import TailFit
@@ -68,15 +68,15 @@ class Phases:
     def has_stood_still(self) -> bool:
         return bool(self._still)
 
-    def add(self, checkpoint: FittedCheckpoint) -> None:
+    def add(self, spectrum: Spectrum) -> None:
         self.movements.append(None)
-        if not (checkpoint.fit and checkpoint.profile):
+        if not (spectrum.fit and spectrum.profile):
             return
-        fit, usable, time = checkpoint.fit, self.usable, max(checkpoint.time, 1e-3)
+        fit, usable, time = spectrum.fit, self.usable, max(spectrum.time, 1e-3)
         papers_tail = 2 <= fit.alpha < HEAVY_ALPHA and fit.R > 0
-        row = np.array([1, math.log(time), papers_tail, *checkpoint.profile.shape])
+        row = np.array([1, math.log(time), papers_tail, *spectrum.profile.shape])
         sums = np.outer(row, row) + (usable[-1].sums if usable else 0)
-        usable.append(now := _Seen(len(self.movements) - 1, time, fit, checkpoint.profile, sums))
+        usable.append(now := _Seen(len(self.movements) - 1, time, fit, spectrum.profile, sums))
         if now.tailed:
             self._tail_time = min(self._tail_time, time)
         self.saturated = self.obstacle = None

@@ -7,7 +7,8 @@ from typing import ClassVar
 
 from specstop.rules.timeline import Timeline
 from specstop.rules.verdict import Measurement, Status
-from specstop.run.reading import FittedCheckpoint
+from specstop.run.reading import Spectrum
+from specstop.run.run import Needs
 
 NOT_FINITE_IN_A_ROW = 2  # checkpoints; one alone may be a faulty save
 LATEST = math.inf  # as the time to keep: whichever checkpoint is the newest
@@ -52,16 +53,15 @@ class Rule(ABC):
 
     name: ClassVar[str]
     uses: ClassVar[tuple[str, ...]] = ()
-    works_without_weights = False
-    reads_weights = True
-    reads_validation = False
+    needs: ClassVar[Needs]
+    evidence = ""  # the heading under which every scan shows this rule's own verdict, if it does
     revises = False  # with the whole run known, it may take back a stop that it gave live
 
     def __init__(self, timeline: Timeline) -> None:
         self.timeline = timeline
 
-    def on_checkpoint(self, checkpoint: FittedCheckpoint) -> None:  # noqa: B027
-        """Called when the timeline has gained this checkpoint."""
+    def on_spectrum(self, spectrum: Spectrum) -> None:  # noqa: B027
+        """Called when the timeline has gained this spectrum."""
 
     def on_loss(self) -> None:  # noqa: B027
         """Called when the timeline's loss curve has grown."""
@@ -85,8 +85,8 @@ class Rule(ABC):
     def weights_not_finite(self) -> Decision | None:
         """The one stop that every rule gives."""
         timeline = self.timeline
-        if len(timeline.not_finite) < NOT_FINITE_IN_A_ROW or not timeline.checkpoints:
+        if len(timeline.not_finite) < NOT_FINITE_IN_A_ROW or not timeline.saves:
             return None
-        since, last = timeline.label(timeline.not_finite[0].time), timeline.checkpoints[-1].time
+        since, last = timeline.clock.label(timeline.not_finite[0].time), timeline.saves[-1].time
         reason = f"The weights have held NaN or infinite values since {since}."
         return Decision(Status.STOP, "diverged", reason, keep=last, not_after=last)

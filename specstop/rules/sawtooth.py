@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from specstop.rules.loss_curve import EPSILON
+from specstop.run.clock import EPSILON
 from specstop.spectral.spectrum import Floats
 
 

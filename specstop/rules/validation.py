@@ -6,16 +6,15 @@ from specstop.rules.rule import LATEST, Decision, Plan, Rule
 from specstop.rules.timeline import Timeline
 from specstop.rules.verdict import Measurement, Status
 from specstop.run.metric import Metric
+from specstop.run.run import Needs
 
 IMPROVING = 0.005  # the share that the latest evaluations must gain on the earlier ones
 WORSENING = 0.02  # the share by which the latest must be off the best, for a caution
 
 
-class Validation(Rule):
+class ValidationRule(Rule):
     name = "validation"
-    works_without_weights = True
-    reads_weights = False
-    reads_validation = True
+    needs = Needs(validation=True, reads_validation=True)
 
     @property
     def urgent(self) -> bool:
@@ -33,7 +32,7 @@ class Validation(Rule):
             advice = "Pass its log with --metrics FILE, or name its column with --metric NAME."
             return Decision(Status.INCONCLUSIVE, "no_validation", "There is no metric yet.", advice)
         waited, patience = len(metric.times) - 1 - metric.best, self.timeline.settings.patience
-        stops, best = waited >= patience, self.timeline.label(metric.times[metric.best])
+        stops, best = waited >= patience, self.timeline.clock.label(metric.times[metric.best])
         return Decision(
             Status.STOP if stops else Status.CONTINUE,
             "validation_stalled" if stops else "validation_improving",
@@ -62,11 +61,11 @@ def worsening(metric: Metric, timeline: Timeline) -> tuple[str, ...]:
     best, latest = metric.values[metric.best], metric.values[-1]
     if abs(latest - best) <= WORSENING * abs(best):
         return ()
-    when = timeline.label(metric.times[metric.best])
+    when = timeline.clock.label(metric.times[metric.best])
     return (
         f"{metric.name} has worsened from {best:.4g} at {when} to {latest:.4g}. "
         "Only --rule validation ends a job for that.",
     )
 
 
-RULE = Validation
+RULE = ValidationRule

@@ -7,7 +7,8 @@ from specstop.rules.phases import MIN_CHECKPOINTS, SETTLED, STREAK, X_MIN_RISE, 
 from specstop.rules.rule import Decision, Plan, Rule
 from specstop.rules.timeline import Timeline
 from specstop.rules.verdict import Measurement, Status
-from specstop.run.reading import FittedCheckpoint
+from specstop.run.reading import Spectrum
+from specstop.run.run import Needs
 
 PLATEAU_NOTE = "specstop detects a plateau, not overfitting."
 OBSTACLES = {
@@ -17,15 +18,17 @@ OBSTACLES = {
 USE_THE_LOSS = "Log the training loss, or decide by validation loss."
 
 
-class Window(Rule):
+class WindowRule(Rule):
     name = "window"
+    needs = Needs(weights=True, reads_weights=True)
+    evidence = "Spectrum"
 
     def __init__(self, timeline: Timeline) -> None:
         super().__init__(timeline)
         self.phases = Phases(timeline.settings)
 
-    def on_checkpoint(self, checkpoint: FittedCheckpoint) -> None:
-        self.phases.add(checkpoint)
+    def on_spectrum(self, spectrum: Spectrum) -> None:
+        self.phases.add(spectrum)
 
     def why_idle(self, plan: Plan) -> str | None:
         if plan.checks > MIN_CHECKPOINTS:
@@ -38,13 +41,13 @@ class Window(Rule):
     def may_keep(self) -> list[float]:
         """A rise of x_min shows only some checkpoints after the plateau that it keeps one of."""
         recent = 2 * STREAK if self.phases.has_stood_still else STREAK
-        return [checkpoint.time for checkpoint in self.timeline.checkpoints[-recent:]]
+        return [spectrum.time for spectrum in self.timeline.spectra[-recent:]]
 
     def decide(self) -> Decision:
         if early := self.weights_not_finite() or self._cannot_tell():
             return early
         timeline, phases = self.timeline, self.phases
-        among = [timeline.checkpoints[index] for index in phases.window]
+        among = [timeline.spectra[index] for index in phases.window]
         best, value = largest_indicator(among, phases.x_min, timeline)
         keep = best.time if best and value > 0 else None
         movement = phases.movements[-1]
@@ -53,7 +56,7 @@ class Window(Rule):
         status, code = Status.CONTINUE, "not_saturated"
         if phases.saturated and keep is not None:
             status, code = Status.STOP, "saturated"
-            since = timeline.label(timeline.checkpoints[phases.third or 0].time)
+            since = timeline.clock.label(timeline.spectra[phases.third or 0].time)
             reason = f"The spectrum's shape has settled since {since}{moves}. {PLATEAU_NOTE}"
             if phases.saturated == "rise":
                 reason = f"The tail stood still, and x_min has risen since {since}. {PLATEAU_NOTE}"
@@ -81,9 +84,9 @@ class Window(Rule):
         elif not phases.reshaped:
             code, advice = "not_reshaped", USE_THE_LOSS
             reason = "The spectrum has kept its first shape, as in a fine-tune or a frozen layer."
-        elif len(timeline.checkpoints) - frozen >= STREAK and phases.obstacle != "tail":
+        elif len(timeline.spectra) - frozen >= STREAK and phases.obstacle != "tail":
             code, advice = "frozen", "Pick a matrix that trains: `specstop survey` compares them."
-            since = timeline.label(timeline.checkpoints[int(frozen)].time)
+            since = timeline.clock.label(timeline.spectra[int(frozen)].time)
             reason = f"The matrix has been frozen, or only rescaled, since {since}."
         else:
             return None
@@ -91,8 +94,8 @@ class Window(Rule):
 
 
 def largest_indicator(
-    among: Iterable[FittedCheckpoint], x_min: float, timeline: Timeline
-) -> tuple[FittedCheckpoint | None, float]:
+    among: Iterable[Spectrum], x_min: float, timeline: Timeline
+) -> tuple[Spectrum | None, float]:
     """The checkpoint with the largest indicator, and its value. Ties go to the earliest."""
     found = ((each, each.indicator(x_min, timeline.settings)) for each in among)
     values = {each: indicator.value for each, indicator in found if indicator}
@@ -101,4 +104,4 @@ def largest_indicator(
     return next(((each, v) for each, v in values.items() if v > top - 1e-9), (None, 0.0))
 
 
-RULE = Window
+RULE = WindowRule

@@ -11,6 +11,15 @@ from specstop.spectral.spectrum import Floats
 SAME = 1e-3  # epochs or steps
 
 
+@dataclass(frozen=True)
+class Series:
+    """A column by time: completed epochs or steps, as the run counts."""
+
+    times: Floats
+    values: Floats
+    passes: Floats
+
+
 @dataclass(frozen=True, eq=False)
 class Metric:
     """`values` has NaN where the trainer logged no finite number."""
@@ -19,6 +28,19 @@ class Metric:
     higher_is_better: bool
     times: Floats
     values: Floats
+    source: str = ""
+
+    @property
+    def goal(self) -> str:
+        return "max" if self.higher_is_better else "min"
+
+    @property
+    def best_value(self) -> float:
+        return float(self.values[self.best])
+
+    def regrets(self, values: Floats) -> Floats:
+        """A ratio to the best, and so NaN unless that is positive."""
+        return np.abs(values / self.best_value - 1) if self.best_value > 0 else values * np.nan
 
     def until(self, time: float) -> "Metric":
         end = int(np.searchsorted(self.times, time + SAME))
@@ -42,7 +64,12 @@ class Metric:
 
     def as_plain(self) -> dict[str, Any]:
         values = [None if np.isnan(value) else value for value in self.values.tolist()]
-        return vars(self) | {"times": self.times.tolist(), "values": values}
+        return {
+            "name": self.name,
+            "higher_is_better": self.higher_is_better,
+            "times": self.times.tolist(),
+            "values": values,
+        }
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Metric":

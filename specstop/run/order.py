@@ -2,38 +2,38 @@
 
 from specstop.errors import MatrixError, RunError
 from specstop.hints import flag, say
-from specstop.read.checkpoints.numbering import Position, arrange
-from specstop.run.reading import Snapshot
+from specstop.run.clock import Position, arrange
+from specstop.run.reading import Reading
 
-Ordered = list[tuple[Position, Snapshot]]
+Ordered = list[tuple[Position, Reading]]
 
 
-def in_order(snapshots: list[Snapshot]) -> tuple[str, Ordered, list[str]]:
-    """The run's unit, its snapshots without copies, and what the user should know of the order."""
-    ordered = sorted(snapshots, key=lambda s: (s.counters.key, len(s.path), s.path))
-    numbered = [snapshot for snapshot in ordered if snapshot.numbered]
+def in_order(readings: list[Reading]) -> tuple[str, Ordered, list[str]]:
+    """The run's unit, its readings without copies, and what the user should know of the order."""
+    ordered = sorted(readings, key=lambda s: (s.counters.key, len(s.path), s.path))
+    numbered = [reading for reading in ordered if reading.numbered]
     extras = [s for s in ordered if not s.numbered and (s.counters or not numbered)]
     extras = [s for s in extras if s.counters] or extras
-    extras = [s for s in extras if not any(map(s.same_spectrum, numbered))]
+    extras = [s for s in extras if not any(map(s.same_weights, numbered))]
 
     # Copies must not sway the choice of unit, so the numbered checkpoints choose it.
-    unit, positions, guessed = arrange([snapshot.counters for snapshot in numbered + extras])
+    unit, positions, guessed = arrange([reading.counters for reading in numbered + extras])
     if numbered and extras and (alone := arrange([s.counters for s in numbered]))[0] != unit:
         extras, (unit, positions, guessed) = [], alone
 
-    by_position: dict[int | None, tuple[Position, Snapshot]] = {}
+    by_position: dict[int | None, tuple[Position, Reading]] = {}
     unplaced, several = [], any(at.position is not None for at in positions)
-    for at, snapshot in zip(positions, numbered + extras, strict=True):
+    for at, reading in zip(positions, numbered + extras, strict=True):
         if several and at.position is None:
-            unplaced.append(snapshot.path)
+            unplaced.append(reading.path)
             continue
-        _, first = by_position.setdefault(at.position, (at, snapshot))
-        may_clash = first is not snapshot and (snapshot.numbered or not numbered)
-        if may_clash and not snapshot.same_spectrum(first):
-            raise _clash(first, snapshot, f"{unit} {at.position}" * several)
+        _, first = by_position.setdefault(at.position, (at, reading))
+        may_clash = first is not reading and (reading.numbered or not numbered)
+        if may_clash and not reading.same_weights(first):
+            raise _clash(first, reading, f"{unit} {at.position}" if several else "")
     placed = sorted(by_position.values(), key=lambda pair: pair[0].time)
-    _check_shapes([snapshot for _, snapshot in placed])
-    warnings = [f"Left out, as it has no {unit}: {', '.join(unplaced[:5])}."] * bool(unplaced)
+    _check_shapes([reading for _, reading in placed])
+    warnings = [f"Left out, as it has no {unit}: {', '.join(unplaced[:5])}."] if unplaced else []
     if unit == "step" and any(s.counters.step not in (None, at.step) for at, s in placed):
         warnings.append(
             "The steps start again in each epoch. They are counted on, with the largest of them "
@@ -47,7 +47,7 @@ def in_order(snapshots: list[Snapshot]) -> tuple[str, Ordered, list[str]]:
     return unit, placed, warnings
 
 
-def _clash(first: Snapshot, second: Snapshot, where: str) -> RunError:
+def _clash(first: Reading, second: Reading, where: str) -> RunError:
     if where:
         return RunError(
             f"{first.path} and {second.path} are both at {where} but differ: two runs are mixed.",
@@ -66,8 +66,8 @@ def _clash(first: Snapshot, second: Snapshot, where: str) -> RunError:
     )
 
 
-def _check_shapes(snapshots: list[Snapshot]) -> None:
-    shapes = [(snapshot.path, snapshot.matrix) for snapshot in snapshots if snapshot.matrix]
+def _check_shapes(readings: list[Reading]) -> None:
+    shapes = [(reading.path, reading.matrix) for reading in readings if reading.matrix]
     for path, matrix in shapes[1:]:
         first_path, first = shapes[0]
         if matrix.shape != first.shape:

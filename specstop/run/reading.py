@@ -1,14 +1,16 @@
-"""One matrix of one checkpoint as its eigenvalues, and with its position and fit."""
+"""What was read of one checkpoint, and a matrix's spectrum at its place in the run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 
 from specstop.errors import SpecstopError
 from specstop.naming.targets import MatrixInfo, Target
 from specstop.options import Settings
-from specstop.read.checkpoints.numbering import Counters, Position
+from specstop.run.clock import Counters, Position
 from specstop.spectral.indicator import Indicator, indicator
 from specstop.spectral.profile import Profile, profile
 from specstop.spectral.spectrum import NOT_FINITE, Floats
@@ -16,16 +18,19 @@ from specstop.spectral.tail import TailFit
 
 FAILURE = "failure"
 SAMPLED = 64
-SnapshotKey = tuple[str, Counters | str | None]
+ReadingKey = tuple[str, Counters | str | None]
 
 
 @dataclass(frozen=True, eq=False)
-class Snapshot:
-    """Either `matrix` and `eigenvalues` are set, or `error`, which continues "<path> …"."""
+class Reading:
+    """With a `target`, it has that matrix's eigenvalues. Without one, at most a sample of weights.
+
+    An `error` continues "<path> …".
+    """
 
     path: str
     counters: Counters
-    target: Target
+    target: Target | None
     matrix: MatrixInfo | None = None
     eigenvalues: Floats | None = None
     error: SpecstopError | None = None
@@ -40,8 +45,8 @@ class Snapshot:
     dropped: bool = False  # it no longer belongs to the run
 
     @property
-    def key(self) -> SnapshotKey:
-        """A later snapshot with the same key replaces an earlier one.
+    def key(self) -> ReadingKey:
+        """A later reading with the same key replaces an earlier one.
 
         A failure replaces no spectrum: it may come from a checkpoint that is being deleted.
         """
@@ -49,22 +54,27 @@ class Snapshot:
         return self.path, FAILURE if self.error and self.path else unique
 
     @property
+    def identity(self) -> str | None:
+        """Of its matrix."""
+        return self.target.identity if self.target else None
+
+    @property
     def not_finite(self) -> bool:
         return self.error is not None and NOT_FINITE in self.error.message
 
-    def same_spectrum(self, other: "Snapshot") -> bool:
-        ours, theirs = self.eigenvalues, other.eigenvalues
+    def same_weights(self, other: "Reading") -> bool:
+        ours, theirs = (each.eigenvalues if each.target else each.sample for each in (self, other))
         if ours is None or theirs is None or ours.shape != theirs.shape:
             return False
-        return bool(np.abs(ours - theirs).max() <= 1e-10 * ours[-1])
+        return bool(np.abs(ours - theirs).max() <= 1e-10 * np.abs(ours).max())
 
 
 @dataclass(frozen=True, eq=False)
-class FittedCheckpoint:
-    """A snapshot at its position in the run, with its free fit."""
+class Spectrum:
+    """The eigenvalues of a reading at its position in the run, with their free fit."""
 
     at: Position
-    snapshot: Snapshot
+    reading: Reading
     eigenvalues: Floats
     fit: TailFit | None
     _indicators: dict[float, Indicator | None] = field(default_factory=dict)
@@ -89,6 +99,12 @@ class FittedCheckpoint:
                 del known[next(iter(known))]
             known[x_min] = indicator(self.eigenvalues, x_min, settings.C, settings.min_tail)
         return known[x_min]
+
+
+def frozen_since(spectra: Sequence[Spectrum]) -> Spectrum | None:
+    """The first of the spectra at the end that are all alike, if there are enough of them."""
+    alike = list(takewhile(lambda s: s.reading.same_weights(spectra[-1].reading), spectra[::-1]))
+    return alike[-1] if len(alike) >= max(2, min(3, len(spectra))) else None
 
 
 def sample_of(weight: Floats) -> Floats:

@@ -14,16 +14,22 @@ def notices(result: AverageResult) -> Sequence[str]:
     return result.warnings
 
 
-def lines(result: AverageResult) -> list[str]:
+def _headline(result: AverageResult) -> str:
     count, where = len(result.checkpoints), span(result.start, result.end)
     where = f"{result.unit}{'s' * (result.start != result.end)} {where}"
     what = f"the mean of {plural(count, 'checkpoint') if count else 'the checkpoints'}, {where}"
     if result.start == result.end:
         what = f"{result.checkpoints[0] if count else 'the checkpoint'} alone ({where})"
-    head = f"Wrote {result.output}: {what}." if result.output else f"Would write {what}."
-    lines = [click.style(line, bold=True) for line in wrap(head, rest="  ", split_words=False)]
+    return f"Wrote {result.output}: {what}." if result.output else f"Would write {what}."
+
+
+def lines(result: AverageResult) -> list[str]:
+    lines = [
+        click.style(line, bold=True)
+        for line in wrap(_headline(result), rest="  ", split_words=False)
+    ]
     lines += wrap(result.reason, "  ")
-    if count > 1:
+    if len(result.checkpoints) > 1:
         first, *_, last = result.checkpoints
         lines += wrap(f"From {result.run}: {first} to {last}.", "  ", split_words=False)
     return lines
@@ -38,3 +44,8 @@ def rows(result: AverageResult) -> Iterable[Row]:
     shared = {name: getattr(result, name) for name in ("unit", "start", "end", "reason_code")}
     for path in result.checkpoints or [None]:
         yield {"path": path, **shared, "output": result.output}
+
+
+def one_line(result: AverageResult) -> str:
+    """For a trainer's log."""
+    return " ".join([_headline(result), result.reason, *result.warnings])

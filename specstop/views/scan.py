@@ -137,7 +137,7 @@ def checkpoint_document(row: Checkpoint) -> Document:
 def _training(training: Training | None) -> Document | None:
     if training is None:
         return None
-    return (attributes_of(training, "curve", "offset") or {}) | {
+    return (attributes_of(training, "curve", "clock") or {}) | {
         "looks": [attributes_of(test) for test in training.looks]
     }
 

@@ -6,12 +6,11 @@ import shlex
 import click
 
 from specstop.commands.results import ScanResult
+from specstop.options import RULES
+from specstop.rules import rule_class
 from specstop.rules.verdict import Status, Verdict
 from specstop.views.machine import Document, attributes_of
 from specstop.views.text import number, percent, safe, signed, span, wrap
-
-EVIDENCE = {"window": "Spectrum", "loss": "Training loss"}
-
 
 LIMITS_OF_TRUST = (
     "Where the run has a validation metric, the default rule keeps that metric's best checkpoint.",
@@ -78,10 +77,15 @@ def average_offer(result: ScanResult) -> tuple[str, str] | None:
 
 
 def spectrum_took_part(result: ScanResult) -> bool:
-    own = result.evidence["window"]
-    if result.settings.rule in ("window", "peak") or own.reason_code == result.verdict.reason_code:
+    own = next(v for rule, v in result.evidence.items() if rule_class(rule).needs.weights)
+    needs = rule_class(result.settings.rule).needs
+    if needs.weights or own.reason_code == result.verdict.reason_code:
         return len(result) > 0
-    return result.settings.rule == "auto" and own.status is not Status.INCONCLUSIVE
+    return needs.reads_weights and own.status is not Status.INCONCLUSIVE
+
+
+def kept_by_spectrum(verdict: Verdict) -> bool:
+    return verdict.kept_by in RULES and rule_class(str(verdict.kept_by)).needs.weights
 
 
 def phases_in_brief(result: ScanResult) -> str:
@@ -120,12 +124,12 @@ def evidence(result: ScanResult) -> list[str]:
     """What each kind of evidence says alone. A reason that is the verdict's is not repeated."""
     lines = []
     for rule, own in result.evidence.items():
-        if own.reason_code == "too_few_checkpoints" and not len(result):
-            lines.append(f"{EVIDENCE[rule]}: none, as there are no weights.")
+        if rule_class(rule).needs.weights and not len(result):
+            lines.append(f"{rule_class(rule).evidence}: none, as there are no weights.")
             continue
         says = f"stop, known at {result.unit} {own.known_at}" if own.should_stop else own.status
         why = "" if own.reason in " ".join(explanation(result)) else f" {own.reason}"
-        lines.append(f"{EVIDENCE[rule]}: {says}.{why}")
+        lines.append(f"{rule_class(rule).evidence}: {says}.{why}")
     if training := result.training:
         files = ", ".join(_within(path, result.run) for path in training.source.split(", "))
         order = [training.columns.get(meaning) for meaning in ("loss", "step", "epoch", "lr")]
@@ -144,7 +148,8 @@ def _about_choice(result: ScanResult) -> list[str]:
     if (
         row
         and (found := row.indicator)
-        and (result.window or result.verdict.reason_code.startswith("peak"))
+        and kept_by_spectrum(result.verdict)
+        and result.verdict.reason_code != "diverged"
     ):
         among = f"{result.unit}s {span(*result.window)}" if result.window else "the run"
         lines.append(
@@ -177,7 +182,7 @@ def _about_choice(result: ScanResult) -> list[str]:
 def _next_step(result: ScanResult) -> list[str]:
     verdict, unit = result.verdict, result.unit
     if verdict.should_stop:
-        late = verdict.reason_code == "peak_passed"
+        late = rule_class(result.settings.rule).revises
         known = "" if late else f" The stop was known at {unit} {verdict.known_at}."
         steps = [("The run has finished." if result.finished else "End the job.") + known]
     elif verdict.status is Status.INCONCLUSIVE:
@@ -189,3 +194,11 @@ def _next_step(result: ScanResult) -> list[str]:
     if verdict.position is not None and not verdict.path:
         steps.append(f"No checkpoint was found here: use the one nearest to that {unit}.")
     return [" ".join(steps)] if steps else []
+
+
+def closing_line(verdict: Verdict, unit: str) -> str:
+    """The answer in one line, for a trainer's log."""
+    answer = "stop" if verdict.should_stop else "no stop"
+    if verdict.position is not None:
+        answer += f"; keep {verdict.path or f'{unit} {verdict.position} (not saved)'}"
+    return f"{answer}. {verdict.reason}"

@@ -3,7 +3,8 @@ import pytest
 
 from specstop.backtesting.baselines import FinishedRun
 from specstop.backtesting.trials import summarise, trials
-from tests.support.planted import history, spectrum
+from specstop.options import Settings
+from tests.support.planted import run_of, spectrum
 
 LOSSES = np.array([9, 8, 4, 5, 5, 5, 3, 3, 2, 2.5, 2.5, 3], dtype=float)
 
@@ -13,7 +14,9 @@ def peaked():
     misfit = {2: 0.2, 8: 0.0}
     run = {t: spectrum(2.5, 0.1 * (1 + misfit.get(t, 0.4))) for t in range(1, 13)}
     times = np.arange(1.0, 13)
-    return trials(history(run), FinishedRun(list(run), times, LOSSES / 2 - 1, times), patience=3)
+    return trials(
+        run_of(run), FinishedRun(list(run), times, LOSSES / 2 - 1, times), Settings(patience=3)
+    )
 
 
 @pytest.mark.parametrize(
@@ -41,7 +44,11 @@ def test_a_backtest_worked_by_hand(rule, mode, position, regret, saved):
 )
 def test_a_stop_helps_or_harms_from_five_points(half, last, effect):
     run, times = {t: spectrum(2.5, 0.1, 32) for t in range(1, 5)}, np.arange(1.0, 5)
-    found = trials(history(run), FinishedRun(list(run), times, np.r_[1, half, 0, last], times), 3)
+    found = trials(
+        run_of(run),
+        FinishedRun(list(run), times, np.r_[1, half, 0, last], times),
+        Settings(patience=3),
+    )
     assert {trial.effect for trial in found if trial.rule == "half"} == {effect}
 
 

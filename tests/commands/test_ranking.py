@@ -3,7 +3,7 @@ from math import log
 
 import pytest
 
-from specstop.rules.ranking import Score, score
+from specstop.spectral.ranking import Score, score
 from specstop.spectral.tail import fit_tail
 from tests.support.planted import spectrum
 

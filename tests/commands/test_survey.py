@@ -5,8 +5,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import specstop
-from specstop.analysis import checkpoint_spectra
-from specstop.read import worker
+from specstop.read import checkpoint_source, worker
 from tests.support.planted import spectrum, with_spectrum
 
 
@@ -30,7 +29,7 @@ def run(tmp_path_factory):
 
 def test_the_ranking_opens_each_checkpoint_once(run, monkeypatch):
     opened, original = [], worker.open_model
-    for module in (checkpoint_spectra, worker):
+    for module in (checkpoint_source, worker):
         monkeypatch.setattr(
             module, "open_model", lambda c, o: opened.append(c.path) or original(c, o)
         )

@@ -10,7 +10,7 @@ import torch
 
 import specstop
 from specstop.errors import LogError, MatrixError
-from specstop.run import ledger as history
+from specstop.run import ledger
 from tests.support.models import SPECTRA, Planted
 from tests.support.planted import squared_singular_values
 
@@ -25,8 +25,8 @@ def train(model, monitor, epochs):
 
 @pytest.mark.parametrize("rule", ["window", "peak"])
 def test_it_stops_where_the_replay_does_and_fits_each_position_once(rule, replayed, monkeypatch):
-    fits, original = [], history.fit_tail
-    monkeypatch.setattr(history, "fit_tail", lambda *args: fits.append(1) or original(*args))
+    fits, original = [], ledger.fit_tail
+    monkeypatch.setattr(ledger, "fit_tail", lambda *args: fits.append(1) or original(*args))
     model = Planted()
     assert train(model, specstop.Monitor(model, rule=rule), SPECTRA) == replayed[rule]
     assert len(fits) == replayed[rule][1]

@@ -10,12 +10,12 @@ from specstop.rules.keep import best_by_metric, to_verdict
 from specstop.rules.rule import Decision
 from specstop.rules.timeline import Timeline
 from specstop.rules.verdict import Status
-from specstop.run.ledger import History, Save
 from specstop.run.metric import Metric
+from specstop.run.run import Run, Save
 
 
 def saves(*steps):
-    return [Save(step, f"checkpoint-{step}") for step in steps]
+    return [Save(step, f"checkpoint-{step}", f"/run/checkpoint-{step}") for step in steps]
 
 
 def losses(by_step):
@@ -24,11 +24,10 @@ def losses(by_step):
 
 def verdict(on_disk, status=Status.STOP, metric=None, **decided):
     """At step 40 of a run that has saved every ten steps."""
-    history = History(Settings())
-    history.on_disk, history.metric = saves(*on_disk), metric
-    timeline = Timeline(history, 5)
+    run = Run(saves=tuple(saves(*on_disk)), metric=metric)
+    timeline = Timeline(run, Settings(), 5)
     timeline.now, timeline.saves = 40, saves(10, 20, 30, 40)
-    return to_verdict(Decision(status, "code", "reason", **decided), "loss", timeline, history)
+    return to_verdict(Decision(status, "code", "reason", **decided), "loss", timeline)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import pytest
 
 import specstop
 from experiments.nulls import decide_on_noise
-from specstop.rules.loss import Loss
+from specstop.rules.loss import LossRule
 from specstop.rules.verdict import Measurement
 from tests.support.planted import losses, paper_run, replay, settling, write_run, write_state
 
@@ -110,7 +110,7 @@ def test_a_figure_never_reads_as_its_limit():
 @pytest.mark.parametrize("seed", range(10))
 def test_the_stop_is_the_first_positive_test(seed):
     found = replay({}, losses(12, drop=0.25, noise=0.15, seed=seed))
-    first = next(look for look in found.get(Loss).tests if look.positive)
+    first = next(look for look in found.get(LossRule).tests if look.positive)
     assert found.verdict().known_at == first.time
 
 

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file
 
 import specstop
 from experiments.nulls import NULLS, decide_on_null
-from specstop.rules.window import Window
+from specstop.rules.window import WindowRule
 from specstop.spectral.spectrum import eigenvalues
 from tests.support.planted import (
     PAPER_EPOCHS,
@@ -24,7 +24,7 @@ from tests.support.planted import (
 def outline(spectra, **settings):
     """The verdict, the chosen epoch, and the epochs at which Phases II and III begin."""
     found, epochs = replay(spectra, **settings), list(spectra)
-    starts = found.get(Window).phases.second, found.get(Window).phases.third
+    starts = found.get(WindowRule).phases.second, found.get(WindowRule).phases.third
     verdict = found.verdict()
     return verdict.status, verdict.position, *(None if i is None else epochs[i] for i in starts)
 

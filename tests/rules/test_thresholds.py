@@ -5,12 +5,11 @@ import pytest
 
 import specstop
 from specstop.rules import look_alikes
-from specstop.rules.loss import Loss
-from specstop.rules.replay import Replay
+from specstop.rules.loss import LossRule
 from specstop.rules.sawtooth import Sawtooth
 from specstop.rules.validation import improvement
 from specstop.run.metric import Metric
-from tests.support.planted import history, losses, paper_run, replay, settling, spectrum, write_run
+from tests.support.planted import losses, paper_run, replay, settling, spectrum, write_run
 
 
 def code(rows, spectra=None, **settings):
@@ -33,9 +32,8 @@ def test_a_metric_must_hold_most_of_its_gain(last, improves):
 
 @pytest.mark.parametrize(("last", "cautioned"), [(1.019, False), (1.021, True)])
 def test_a_metric_two_percent_off_its_best_is_a_caution(last, cautioned):
-    run = history({}, losses())
-    run.set_metric(metric(2, 1, last))
-    assert ("worsened" in " ".join(Replay(run).catch_up().verdict().cautions)) == cautioned
+    verdict = replay({}, losses(), metric(2, 1, last)).verdict()
+    assert ("worsened" in " ".join(verdict.cautions)) == cautioned
 
 
 @pytest.mark.parametrize(
@@ -88,7 +86,7 @@ def test_the_test_needs_six_bins_after_the_first(entries, expected):
 
 
 def memorising_tests(rows):
-    return replay({}, rows).get(Loss).tests
+    return replay({}, rows).get(LossRule).tests
 
 
 @pytest.mark.parametrize(("back", "counts"), [(20, True), (21, False)])

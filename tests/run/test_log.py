@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import specstop
-from specstop.analysis import checkpoint_spectra
 from specstop.errors import LogError
-from specstop.read import worker
+from specstop.read import checkpoint_source, worker
 from specstop.views.scan import document
 from tests.support.planted import paper_run, spectrum, write_checkpoint, write_run
 
@@ -33,7 +32,7 @@ def opened(monkeypatch):
         paths.append(candidate.path)
         return original(candidate, options)
 
-    for module in (checkpoint_spectra, worker):
+    for module in (checkpoint_source, worker):
         monkeypatch.setattr(module, "open_model", noting)
     return paths
 

@@ -17,9 +17,9 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 import specstop
 from specstop.errors import WatchTimeoutError
 from specstop.naming.targets import MatrixInfo, Target
-from specstop.read.checkpoints.numbering import Counters
 from specstop.read.log_lines import decode, decode_record, encode, encode_record
-from specstop.run.reading import Snapshot
+from specstop.run.clock import Counters
+from specstop.run.reading import Reading
 from specstop.run.record import TrainingRecord
 from tests.support.models import SPECTRA
 from tests.support.planted import (
@@ -122,14 +122,14 @@ def test_a_line_comes_back_as_it_was_written(path, counters, values, rows):
         return json.loads(json.dumps(line, allow_nan=False))
 
     shape = (len(values), 9)
-    snapshot = Snapshot(
+    reading = Reading(
         path, counters, Target(V, shape=shape), MatrixInfo(V, V, shape), np.sort(values)
     )
-    back = decode(stored(encode(snapshot)), "")
+    back = decode(stored(encode(reading)), "")
     assert (back.path, back.counters, back.matrix, back.eigenvalues.tolist()) == (
         path,
         counters,
-        snapshot.matrix,
+        reading.matrix,
         sorted(values),
     )
     back = decode_record(

@@ -1,23 +1,23 @@
 """Each threshold of history/, from both sides."""
 
 import json
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import specstop
 from specstop.naming.targets import MatrixInfo, Target
-from specstop.read.checkpoints.numbering import Counters
 from specstop.run import restarts
+from specstop.run.clock import Counters
 from specstop.run.metric import Metric
-from specstop.run.reading import Snapshot, sample_of
+from specstop.run.reading import Reading, sample_of
+from specstop.run.run import Save
 from tests.support.planted import paper_run, write_run
 
 
-def snapshot(epoch, value, written=0.0):
+def reading(epoch, value, written=0.0):
     matrix = MatrixInfo("v", "v", (1, 1))
-    return Snapshot(
+    return Reading(
         f"epoch_{epoch}", Counters(epoch), Target("v"), matrix, np.ones(1),
         modified=written, sample=np.array([value], dtype=float),
     )  # fmt: skip
@@ -25,16 +25,16 @@ def snapshot(epoch, value, written=0.0):
 
 @pytest.mark.parametrize(("jump", "certain"), [(2.9, False), (3.1, True)])
 def test_a_jump_of_three_usual_moves_shows_an_earlier_job(jump, certain):
-    fresh = [snapshot(epoch, epoch, 10 + epoch) for epoch in (1, 2)]
-    old = [snapshot(3 + i, 2 + jump + i, i) for i in (0, 1)]
+    fresh = [reading(epoch, epoch, 10 + epoch) for epoch in (1, 2)]
+    old = [reading(3 + i, 2 + jump + i, i) for i in (0, 1)]
     found = restarts.left_by_earlier_job(restarts.placed(fresh + old))
     assert found == ((old, True) if certain else ([], False))
 
 
 @pytest.mark.parametrize(("jump", "same"), [(1.4, True), (1.6, False)])
 def test_checkpoints_carry_a_log_on_if_the_matrix_moves_as_usual(jump, same):
-    found = [snapshot(3 + i, 2 + jump + i) for i in (0, 1)]
-    assert restarts.is_same_run([snapshot(1, 1), snapshot(2, 2)], found) == same
+    found = [reading(3 + i, 2 + jump + i) for i in (0, 1)]
+    assert restarts.is_same_run([reading(1, 1), reading(2, 2)], found) == same
 
 
 def test_a_restart_replaces_the_rows_of_every_column(tmp_path):
@@ -46,20 +46,20 @@ def test_a_restart_replaces_the_rows_of_every_column(tmp_path):
 
 @pytest.mark.parametrize(("pause", "suspected"), [(55, False), (65, True)])
 def test_a_pause_of_a_minute_makes_older_checkpoints_suspect(pause, suspected):
-    old = [snapshot(epoch, epoch, epoch) for epoch in (3, 4)]
-    fresh = [snapshot(epoch, epoch, 3 + pause + epoch) for epoch in (1, 2)]
+    old = [reading(epoch, epoch, epoch) for epoch in (3, 4)]
+    fresh = [reading(epoch, epoch, 3 + pause + epoch) for epoch in (1, 2)]
     assert restarts.left_by_earlier_job(restarts.placed(old + fresh)) == (old * suspected, False)
 
 
 @pytest.mark.parametrize(("written_again", "certain"), [(2, False), (3, True)])
 def test_three_checkpoints_written_again_show_a_rerun_with_the_same_seed(written_again, certain):
-    run = [snapshot(n, n, n + 1000 * (n <= written_again)) for n in range(1, 7)]
+    run = [reading(n, n, n + 1000 * (n <= written_again)) for n in range(1, 7)]
     assert restarts.left_by_earlier_job(restarts.placed(run)) == (run[written_again:], certain)
 
 
 @pytest.mark.parametrize(("gap", "waited", "idle"), [(9, 590, 0), (9, 610, 610), (300, 890, 0)])
 def test_a_job_is_idle_after_ten_minutes_and_three_of_its_gaps(gap, waited, idle):
-    run = [SimpleNamespace(snapshot=snapshot(n, n, n * gap)) for n in (1, 2)]
+    run = [Save(n, reading=reading(n, n, n * gap)) for n in (1, 2)]
     assert restarts.idle_seconds(run, 2 * gap + waited) == idle
 
 

@@ -1,17 +1,19 @@
 """Spectra and runs whose answers are known."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 from safetensors.numpy import save_file
 
 from specstop.naming.targets import Target
 from specstop.options import Settings
-from specstop.read.checkpoints.numbering import Counters
 from specstop.rules.replay import Replay
-from specstop.run.ledger import History
-from specstop.run.reading import Snapshot
+from specstop.run.clock import Counters
+from specstop.run.ledger import Ledger
+from specstop.run.reading import Reading
 from specstop.run.record import TrainingRecord
+from specstop.run.run import Run
 
 V = "encoder.layers.0.self_attn.v_proj.weight"
 PAPER_EPOCHS = [*range(1, 56), *range(100, 106), *range(150, 156), *range(200, 206)]
@@ -41,19 +43,22 @@ def paper_run(epochs=PAPER_EPOCHS, size=400, pace=1):
     }
 
 
-def history(spectra, record=None, **settings):
+def run_of(spectra, record=None, **settings):
     """Of spectra by epoch, with the rows of a training record: step, passes, loss and rate."""
-    found = History(Settings(**settings))
-    found.unit = "epoch" if spectra else "step"
+    ledger = Ledger(Settings(**settings))
     for epoch, values in spectra.items():
-        found.append(Snapshot("", Counters(epoch), Target(V), eigenvalues=values))
-    if record is not None:
-        found.set_record(TrainingRecord(record))
-    return found
+        ledger.append(Reading("", Counters(epoch), Target(V), eigenvalues=values))
+    return Run(
+        clock=ledger.clock,
+        saves=tuple(ledger.saves),
+        record=TrainingRecord() if record is None else TrainingRecord(record),
+        spectra={Target(V): tuple(ledger.spectra)} if spectra else {},
+    )
 
 
-def replay(spectra, record=None, **settings):
-    return Replay(history(spectra, record, **settings)).catch_up()
+def replay(spectra, record=None, metric=None, **settings):
+    run = replace(run_of(spectra, record, **settings), metric=metric)
+    return Replay(Settings(**settings), Target(V)).catch_up(run)
 
 
 def settling(time_constant=6, length=90, size=128):

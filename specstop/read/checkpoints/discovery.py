@@ -10,14 +10,7 @@ from specstop.errors import RunError
 from specstop.hints import flag, say
 from specstop.options import ReadOptions
 from specstop.read.checkpoints.kept import KEPT, OLD_KEPT
-from specstop.read.checkpoints.numbering import (
-    SUFFIX,
-    Counters,
-    from_name,
-    from_regex,
-    spelled_out,
-    stem,
-)
+from specstop.read.checkpoints.numbering import SUFFIX, from_name, from_regex, spelled_out, stem
 from specstop.read.checkpoints.saved import (
     AVERAGED,
     MEAN_RECORD,
@@ -36,6 +29,8 @@ from specstop.read.checkpoints.saved import (
 )
 from specstop.read.limits import FOLDER_DEPTH
 from specstop.read.storage import FileInfo, Location, cause
+from specstop.run import restarts
+from specstop.run.clock import Counters
 
 CHECKPOINT_FOLDER = re.compile(
     r"(check_?point|ckpt|chkpt|snapshot|save|model|state)?[-_]?\d+", re.I
@@ -49,11 +44,11 @@ class NoCheckpointsError(RunError):
 
 
 class SeveralRunsError(RunError):
-    runs: "list[Run]"
+    runs: "list[Listing]"
 
 
 @dataclass(frozen=True)
-class Run:
+class Listing:
     root: Location  # what paths are relative to
     folder: Location  # where the checkpoints were found
     candidates: list[SavedCheckpoint]
@@ -75,7 +70,7 @@ class Run:
         return {candidate.path for candidate in self.candidates}
 
 
-def find_run(location: Location, options: ReadOptions) -> Run:
+def find_run(location: Location, options: ReadOptions) -> Listing:
     try:
         entry = location.stat()
         search = _Search(location if entry.is_dir else location.parent, options)
@@ -121,14 +116,14 @@ class _Search:
         self._stems: dict[Location, dict[str, list[FileInfo]]] = {}
         self._visited: set[str] = set()
 
-    def given_file(self, entry: FileInfo) -> Run:
-        return Run(self.root, self.root, [self._candidate(entry, entry, [self.root])])
+    def given_file(self, entry: FileInfo) -> Listing:
+        return Listing(self.root, self.root, [self._candidate(entry, entry, [self.root])])
 
-    def given_folder(self) -> list[Run]:
+    def given_folder(self) -> list[Listing]:
         if self.options.glob:
             found = list(self._glob(self.options.glob.strip("/").split("/"), [self.root]))
             found = found if self.options.position_regex else positioned(found)
-            return [Run(self.root, self.root, found, self.options.glob)] if found else []
+            return [Listing(self.root, self.root, found, self.options.glob)] if found else []
         return self._runs([self.root])
 
     def _list(self, folder: Location) -> list[FileInfo]:
@@ -153,7 +148,7 @@ class _Search:
         self._visited.add(identity)
         return fresh
 
-    def _runs(self, trail: list[Location]) -> list[Run]:
+    def _runs(self, trail: list[Location]) -> list[Listing]:
         """The runs at or beneath the last folder of a trail from the root."""
         folder = trail[-1]
         is_environment = any(entry.name == "pyvenv.cfg" for entry in self._list(folder))
@@ -174,7 +169,7 @@ class _Search:
             members += folders
         if len(numbered_here := [member for member in members if member.counters]) > 1:
             found = numbered_here if self.options.position_regex else one_series(folder, members)
-            return [Run(self.root, folder, found)]
+            return [Listing(self.root, folder, found)]
 
         # A final model or a lone checkpoint gives way to a run beneath it.
         taken = {member.path for member in members}
@@ -189,7 +184,7 @@ class _Search:
         if series or not members:
             return numbered or beneath
         lone = whole and not any(candidate.weights for candidate in folders)
-        return [Run(self.root, folder, members[-1:] if lone else members)]
+        return [Listing(self.root, folder, members[-1:] if lone else members)]
 
     def _is_checkpoint_folder(self, entry: FileInfo) -> bool:
         if self.options.position_regex:
@@ -306,3 +301,31 @@ class _Search:
                 if not candidate.counters and len(trail) > 1 and not self.options.position_regex:
                     candidate = replace(candidate, counters=from_name(folder.name, True))
                 yield candidate
+
+
+def join_runs(parts: list[Listing]) -> Listing:
+    """A run that was resumed into new folders. Each replaces the last from its first save on."""
+    found: list[SavedCheckpoint] = []
+    for part in parts:
+        starts = [saved.counters for saved in part.candidates if saved.numbered]
+        found = [s for s in found if s.numbered and restarts.survives(s.counters, starts)]
+        found += part.candidates
+    *earlier, last = (part.folder for part in parts)
+    return Listing(parts[0].root, last, found, None, tuple(earlier))
+
+
+def check_is_newest(run: Listing) -> None:
+    """A running job has an empty version_1, say, so what is in version_0 is an earlier job's."""
+
+    def split(name: str) -> tuple[str, list[int]]:
+        return re.sub(r"[\d\W_]+", "", name), [int(digits) for digits in re.findall(r"\d+", name)]
+
+    folder = run.folder
+    while folder != run.root:
+        words, numbers = split(folder.name)
+        for other in folder.parent.entries():
+            if other.is_dir and split(other.name)[0] == words and split(other.name)[1] > numbers:
+                raise NoCheckpointsError(
+                    f"{other.location} is newer than {run.folder}, and has saved nothing yet."
+                )
+        folder = folder.parent

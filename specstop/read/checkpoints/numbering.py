@@ -1,11 +1,11 @@
-"""A checkpoint's epoch and step, and from those the order and unit of a run."""
+"""A checkpoint's epoch and step, from its name and from the numbers that it stores."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from decimal import Decimal
 from functools import lru_cache
-from itertools import pairwise
+
+from specstop.run.clock import Counters
 
 SUFFIX = re.compile(
     r"([-_]\d+-of-\d+)?\.(safetensors|pth\.tar|pt\.tar|pth|pt|bin|ckpt|npz|tar)(\.index\.json)?$",
@@ -47,37 +47,6 @@ STEP_KEYS = (
     *("global_step", "global_steps", "step", "iter_num", "iteration", "iter", "num_updates"),
     *("optimizer_history.num_updates", "train_state.step", "meta.iter"),
 )
-
-
-@dataclass(frozen=True)
-class Counters:
-    """What is known of when a checkpoint was saved. `number` is one in its name with no label."""
-
-    epoch: float | None = None
-    step: int | None = None
-    number: int | None = None
-    from_zero: bool = False  # the epoch is the index of the one just run, as in Lightning
-    by_step: bool = False  # the name counts steps, whatever epoch the loop was in
-
-    def __bool__(self) -> bool:
-        return (self.epoch, self.step, self.number) != (None, None, None)
-
-    @property
-    def key(self) -> tuple[float, float, float]:
-        """For sorting. The epoch comes first, since some loops count each one's steps afresh."""
-        return self.epoch or 0, self.step or 0, self.number or 0
-
-    def is_before(self, other: "Counters") -> bool:
-        pairs = (self.epoch, other.epoch), (self.step, other.step), (self.number, other.number)
-        return next((a < b for a, b in pairs if a is not None and b is not None and a != b), False)
-
-
-@dataclass(frozen=True)
-class Position:
-    position: int | None
-    time: float  # completed epochs or steps
-    epoch: float | None
-    step: int | None
 
 
 def stem(name: str) -> str:
@@ -174,54 +143,3 @@ def completed(counters: Counters, numbers: Mapping[str, float]) -> Counters:
         and counters.step is not None
         and EPOCH_KEYS[0] not in numbers,
     )
-
-
-def arrange(all_counters: Sequence[Counters]) -> tuple[str, list[Position], bool]:
-    """The run's unit, each checkpoint's position, and whether the unit is only a guess.
-
-    The unit is the first of epoch, step and bare number that tells the most checkpoints apart.
-    """
-    columns: dict[str, list[float | None]] = {
-        "epoch": [
-            s.epoch if s.epoch is not None and s.epoch % 1 == 0 else None for s in all_counters
-        ],
-        "step": [s.step for s in all_counters],
-        "number": [s.number for s in all_counters],
-    }
-    if all_counters and all(
-        counters.by_step or counters.epoch is None for counters in all_counters
-    ):
-        columns["epoch"] = []
-    kind = max(columns, key=lambda name: len(set(columns[name]) - {None}))
-    positions = [None if v is None else int(v) for v in columns[kind] or [None] * len(all_counters)]
-    if kind == "step":
-        positions = _counted_on(all_counters) or positions
-    known = sorted({position for position in positions if position is not None})
-    unit = kind
-    if kind == "number":
-        unit = "epoch" if any(b - a == 1 for a, b in pairwise(known)) else "step"
-    from_zero = unit == "epoch" and (known[:1] == [0] or any(s.from_zero for s in all_counters))
-    arranged = [
-        Position(
-            position,
-            (position or 0) + from_zero,
-            position if unit == "epoch" else counters.epoch,
-            position if unit == "step" else counters.step,
-        )
-        for counters, position in zip(all_counters, positions, strict=True)
-    ]
-    return unit, arranged, kind == "number"
-
-
-def _counted_on(all_counters: Sequence[Counters]) -> list[int | None]:
-    """Steps that start again in each epoch as one count, or nothing if they never do."""
-    pairs = sorted(
-        (s.epoch, s.step) for s in all_counters if s.epoch is not None and s.step is not None
-    )
-    if not any(a[0] < b[0] and a[1] > b[1] and b[0] % 1 == 0 for a, b in pairwise(pairs)):
-        return []
-    first, length = min(1, pairs[0][0]), max(step for _, step in pairs)
-    return [
-        None if s.epoch is None or s.step is None else int(s.epoch - first) * length + s.step
-        for s in all_counters
-    ]

@@ -11,7 +11,6 @@ from specstop.errors import RunError
 from specstop.hints import flag, joined, say
 from specstop.read.checkpoints.numbering import (
     SUFFIX,
-    Counters,
     bare_numbers,
     from_name,
     is_unclear,
@@ -19,6 +18,7 @@ from specstop.read.checkpoints.numbering import (
     stem,
 )
 from specstop.read.storage import FileInfo, Location
+from specstop.run.clock import Counters
 
 DISTRIBUTED_INDEX = ".metadata"
 MEAN_RECORD = "specstop_average.json"  # marks a folder that `specstop average` wrote

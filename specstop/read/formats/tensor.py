@@ -245,6 +245,16 @@ def flattened(kernel: Tensor) -> Tensor:
     return Tensor((kernel.shape[0], width), kernel.dtype, read)
 
 
+def in_memory(values: np.ndarray) -> Tensor:
+    """An array of one of NumPy's own types."""
+    flat = values.reshape(-1)
+
+    def read(rows: range, columns: range) -> Floats:
+        return values[rows.start : rows.stop, columns.start : columns.stop].astype(np.float64)
+
+    return Tensor(values.shape, values.dtype.name, read, lambda start, stop: flat[start:stop])
+
+
 def transposed(matrix: Tensor) -> Tensor:
     return Tensor(matrix.shape[::-1], matrix.dtype, lambda rows, cols: matrix.read(cols, rows).T)
 

@@ -67,7 +67,7 @@ Index = tuple[dict[str, View], dict[str, float]]
 _recent: deque[tuple[Template, str | None, dict[str, View]]] = deque(maxlen=2)
 
 
-class Opened(NamedTuple):
+class TorchFile(NamedTuple):
     """A file's pickle, not yet parsed, and a way to each of its storages."""
 
     pickle: bytes
@@ -90,7 +90,7 @@ class Opened(NamedTuple):
         )
 
 
-def open_zip(archive: Archive, pickled: str) -> Opened:
+def open_zip(archive: Archive, pickled: str) -> TorchFile:
     folder = pickled.removesuffix("data.pkl")
     if archive.has(f"{folder}constants.pkl"):
         raise CheckpointError(
@@ -100,7 +100,7 @@ def open_zip(archive: Archive, pickled: str) -> Opened:
     marker = f"{folder}byteorder"
     big = archive.has(marker) and archive.member(marker).read(3) == b"big"
     data = archive.member(pickled).read()
-    return Opened(data, lambda key: archive.member(f"{folder}data/{key}"), ">" if big else "<")
+    return TorchFile(data, lambda key: archive.member(f"{folder}data/{key}"), ">" if big else "<")
 
 
 def read_zip(archive: Archive, pickled: str, within: str | None) -> Contents:
@@ -126,7 +126,7 @@ def read_legacy(file: Window, within: str | None) -> Contents:
     return Contents(LazyTensors(views, opened.tensor), numbers)
 
 
-def open_legacy(file: Window) -> tuple[Opened, Any]:
+def open_legacy(file: Window) -> tuple[TorchFile, Any]:
     """Five pickles (magic, version, system, contents, storage keys), then each storage."""
     size = min(file.size, 2**12)
     while True:
@@ -158,7 +158,7 @@ def open_legacy(file: Window) -> tuple[Opened, Any]:
             raise ValueError("a storage key is not text")
         windows[key] = file.part(at + 8, storages[key].n_bytes)
         at += 8 + storages[key].n_bytes
-    return Opened(stream.getvalue()[start:end], windows.__getitem__), root
+    return TorchFile(stream.getvalue()[start:end], windows.__getitem__), root
 
 
 def _index(root: Any, within: str | None) -> Index:

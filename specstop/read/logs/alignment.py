@@ -3,28 +3,20 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from specstop.errors import MetricsError
 from specstop.hints import flag, say
-from specstop.read.checkpoints.numbering import Position
+from specstop.read.logs.meanings import higher_is_better
 from specstop.read.logs.metrics_log import MetricsLog
+from specstop.run.clock import Position
+from specstop.run.metric import Metric, Series
 from specstop.run.record import TrainingRecord
 from specstop.spectral.spectrum import Floats
 
 ROUNDING = 0.011  # older Trainers round the epoch to two decimals
 OPTIMISERS = 4
-
-
-@dataclass(frozen=True)
-class Series:
-    """A column by time: completed epochs or steps, as the run counts."""
-
-    times: Floats
-    values: Floats
-    passes: Floats
 
 
 class Alignment:
@@ -201,6 +193,11 @@ class Alignment:
     def series(self, name: str) -> Series:
         steps, passes, values = self._clocks(name)
         return Series(passes if self.unit == "epoch" else steps, values, passes)
+
+    def metric(self, name: str, goal: str | None) -> Metric:
+        series = self.series(name)
+        values = np.where(np.isfinite(series.values), series.values, np.nan)
+        return Metric(name, higher_is_better(name, goal), series.times, values, self.source)
 
     def record(self) -> TrainingRecord:
         """Raises if the log has a training loss that cannot be used."""

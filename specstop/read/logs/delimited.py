@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 
@@ -16,7 +17,7 @@ from specstop.read.logs.table import (
     SPLIT_COLUMNS,
     SPLITS,
     Column,
-    Rows,
+    RowNumbers,
     Table,
     column_names,
     plain_name,
@@ -49,7 +50,7 @@ def read(source: str, lines: Iterator[str], named: Sequence[str], clocks: Sequen
         raise ValueError(
             f"a quote is broken by line {top + 1 + reader.line_num} ({error})"
         ) from None
-    return cells.table(source, line)
+    return replace(cells.table(source, line), header=None if cells.renamed else head[top])
 
 
 def _is_header(cells: Sequence[str], clocks: Sequence[str]) -> bool:
@@ -86,7 +87,8 @@ class _Cells:
         self._names, self._clocks, self._plain_names = plain(header), clocks, plain
         self._plain: dict[tuple[str, int], list[Column]] = defaultdict(list)
         self._odd: dict[tuple[str, int], list[tuple[int, str]]] = defaultdict(list)
-        self._splits: dict[str, list[Rows]] = defaultdict(list)
+        self.renamed = False  # by a new header part-way
+        self._splits: dict[str, list[RowNumbers]] = defaultdict(list)
 
     @property
     def _clock_columns(self) -> list[int]:
@@ -124,11 +126,11 @@ class _Cells:
                 kept[line] = (cells + [""] * width)[:width]
             elif _is_header(cells, self._clocks):
                 store()  # a new header, as when a resumed job appends to the file
-                self._names = self._plain_names(cells)
+                self._names, self.renamed = self._plain_names(cells), True
                 clock_columns = self._clock_columns
         store()
 
-    def _store(self, columns: list[tuple[str, ...]], lines: Rows) -> None:
+    def _store(self, columns: list[tuple[str, ...]], lines: RowNumbers) -> None:
         for index, (name, cells) in enumerate(zip(self._names, columns, strict=True)):
             if not name:
                 continue

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import chain, islice, takewhile
+from typing import IO
 
 from specstop.errors import CheckpointError, MetricsError
 from specstop.options import LogOptions
@@ -38,7 +39,7 @@ HEAD_BYTES = 2**16
 BENEATH = 3
 
 
-def listing(folder: Location) -> list[FileInfo]:
+def entries_of(folder: Location) -> list[FileInfo]:
     with suppress(OSError):
         return folder.entries()
     return []
@@ -75,7 +76,7 @@ def logs_in(folder: Location, everywhere: bool = False, depth: int = BENEATH) ->
 
     Where no file has a trainer's name for its log, they are known by what they hold.
     """
-    entries = listing(folder)
+    entries = entries_of(folder)
     files = [entry for entry in entries if not entry.is_dir]
     found = [entry for entry in files if kind_of(entry.name) is not None]
     for entry in entries if depth else ():
@@ -109,19 +110,54 @@ def _parse(source: str, lines: Iterator[str], options: LogOptions, growing: bool
     return delimited.read(source, whole, options.columns, clocks)
 
 
-def read_table(location: Location, options: LogOptions, growing: bool = False) -> Table:
-    """With `growing`, a last line that has no end yet is left for the next time."""
-    try:
-        with location.open() as file:
-            start = file.read(64)
-            if re.fullmatch(EVENTS, location.name) or EVENTS_MARK in start:
-                return events.read(location)
-            file.seek(0)
-            text = io.TextIOWrapper(file, json.detect_encoding(start), errors="replace")
-            return _parse(str(location), text, options, growing)
-    except (OSError, ValueError, RecursionError, CheckpointError) as error:
-        raise MetricsError(
-            f"{location} cannot be read as metrics: {cause(getattr(error, 'message', error))}.",
-            "give a trainer_state.json, JSON Lines, a TensorBoard file, or a CSV file "
-            "with an epoch or step column.",
-        ) from None
+class LogFile:
+    """One log. While a job appends lines to it, only the new ones are parsed."""
+
+    def __init__(self, location: Location, options: LogOptions) -> None:
+        self._location, self._options = location, options
+        self._table: Table | None = None  # of the first `_size` bytes, which end in `_end`
+        self._size, self._end = 0, b""
+
+    def read(self, growing: bool = False) -> Table:
+        """With `growing`, a last line that has no end yet is left for the next time."""
+        try:
+            with self._location.open() as file:
+                return (growing and self._appended(file)) or self._whole(file, growing)
+        except (OSError, ValueError, RecursionError, CheckpointError) as error:
+            why = cause(getattr(error, "message", error))
+            raise MetricsError(
+                f"{self._location} cannot be read as metrics: {why}.",
+                "give a trainer_state.json, JSON Lines, a TensorBoard file, or a CSV file "
+                "with an epoch or step column.",
+            ) from None
+
+    def _whole(self, file: IO[bytes], growing: bool) -> Table:
+        file.seek(0)
+        start, self._table = file.read(64), None
+        if re.fullmatch(EVENTS, self._location.name) or EVENTS_MARK in start:
+            return events.read(self._location)
+        file.seek(0)
+        data = file.read() if growing else b""
+        stream = io.BytesIO(data) if growing else file
+        text = io.TextIOWrapper(stream, json.detect_encoding(start), errors="replace")
+        table = _parse(str(self._location), text, self._options, growing)
+        if table.header is not None and data.endswith(b"\n"):
+            self._table, self._size, self._end = table.copy(), len(data), data[-HEAD_BYTES:]
+        return table
+
+    def _appended(self, file: IO[bytes]) -> Table | None:
+        """None if the file was written again, or its new lines are unlike the old ones."""
+        file.seek(self._size - len(self._end))
+        if not self._table or file.read(len(self._end)) != self._end:
+            return None
+        if data := b"".join(file.read().rpartition(b"\n")[:2]):
+            header, text = self._table.header or "", data.decode(errors="replace")
+            try:
+                more = _parse(self._table.source, io.StringIO(header + text), self._options, True)
+            except ValueError:
+                return None
+            if more.unreadable or more.header != header:
+                return None
+            self._table.extend(more)
+            self._size, self._end = self._size + len(data), (self._end + data)[-HEAD_BYTES:]
+        return self._table.copy()

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from specstop.read.logs.table import Table
@@ -11,7 +12,7 @@ def read(source: str, lines: Iterable[str], named: Sequence[str]) -> Table:
     table = Table.of(source, _entries(lines), named)
     if not table.size:
         raise ValueError("no line holds a JSON object")
-    return table
+    return replace(table, header="")
 
 
 def _entries(lines: Iterable[str]) -> Iterator[dict[str, Any]]:

@@ -12,7 +12,7 @@ from specstop.options import LogOptions
 from specstop.read.logs import conventions
 from specstop.read.logs.meanings import by_split, find, is_position
 from specstop.read.logs.table import Column, Table
-from specstop.run.restarts import replaced_rows, resume_order
+from specstop.run.restarts import counted_afresh, replaced_rows, resume_order, resumed_at
 from specstop.spectral.spectrum import Floats
 
 
@@ -113,13 +113,11 @@ class MetricsLog:
         return Column(rows[keep], values[keep])
 
     def _check_restarts(self, rows: np.ndarray) -> None:
-        steps, epochs = self.steps[rows], self.epochs[rows]
-        back = np.flatnonzero(np.diff(steps) < 0) + 1
-        afresh = np.isnan(epochs).all() and (steps[back] <= steps[:1]).sum() > 1
-        if afresh or (epochs[back] > epochs[back - 1]).any():
+        steps = self.steps[rows]
+        if (back := counted_afresh(steps, self.epochs[rows])) is not None:
             raise MetricsError(
                 f"{self.table.source} has steps that start again, as in each epoch or for each of "
-                f"several runs: {steps[back[0]]:g} follows {steps[back[0] - 1]:g}.",
+                f"several runs: {steps[back]:g} follows {steps[back - 1]:g}.",
                 say(
                     "name a column that counts all steps with {}, pass {} to go by epochs, or give "
                     "{} the files of one run.",
@@ -154,10 +152,7 @@ def _check_one_run(parts: list[MetricsLog]) -> None:
 
 
 def _start(log: MetricsLog) -> float:
-    """Where a part begins, if that is far into the run: the files may be named in any order."""
-    steps = log.epochs if "step" not in log.used else log.steps
-    steps = np.unique(steps[~np.isnan(steps)][:1000])
-    return float(steps[0]) if len(steps) > 1 and steps[0] > 2 * np.diff(steps).max() else 0.0
+    return resumed_at(log.clock)
 
 
 def _joined(parts: list[MetricsLog]) -> MetricsLog:

@@ -3,9 +3,9 @@
 import re
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from specstop.errors import MetricsError
 from specstop.hints import Phrase, flag, joined, say
 from specstop.spectral.spectrum import Floats
 
-Rows = NDArray[np.integer]
+RowNumbers = NDArray[np.integer]
 SPLIT_COLUMNS = ("split", "phase", "mode", "stage", "set", "subset")
 EXTREMES = ("__MIN", "__MAX")  # Weights & Biases adds these to every column
 SPLITS = {
@@ -27,7 +27,7 @@ SPLITS = {
 class Column(NamedTuple):
     """The rows that have a value, ascending. A NaN here is one that the trainer logged."""
 
-    rows: Rows
+    rows: RowNumbers
     values: Floats
 
 
@@ -37,9 +37,10 @@ class Table:
     size: int = 0
     columns: dict[str, Column] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)  # a column, and what is wrong with it
-    splits: dict[str, Rows] = field(default_factory=dict)  # where a row is of one split alone
+    splits: dict[str, RowNumbers] = field(default_factory=dict)  # where a row is of one split alone
     planned: int | None = None  # steps
     finished: bool = False
+    header: str | None = None  # what to put before further lines, if those can be read alone
 
     @classmethod
     def of(
@@ -82,7 +83,20 @@ class Table:
         if name and len(column.rows):
             self.columns[name] = column
 
-    def drop(self, rows: Rows) -> None:
+    def extend(self, later: "Table") -> None:
+        for name, (rows, values) in later.columns.items():
+            self.add(name, Column(rows + self.size, values))
+        for split, rows in later.splits.items():
+            self.splits[split] = np.r_[self.splits.get(split, rows[:0]), rows + self.size]
+        self.size += later.size
+
+    def copy(self) -> "Table":
+        own: dict[str, Any] = {
+            n: dict(getattr(self, n)) for n in ("columns", "unreadable", "splits")
+        }
+        return replace(self, **own)
+
+    def drop(self, rows: RowNumbers) -> None:
         for name, column in list(self.columns.items()):
             kept = ~np.isin(column.rows, rows)
             del self.columns[name]

@@ -9,17 +9,17 @@ import numpy as np
 from specstop.errors import MetricsError, OptionError, SpecstopError
 from specstop.hints import flag, named, say
 from specstop.options import LogOptions, as_tuple
-from specstop.read.checkpoints.discovery import Run
-from specstop.read.checkpoints.numbering import from_name
+from specstop.read.checkpoints.discovery import Listing, join_runs
 from specstop.read.logs.alignment import Alignment
-from specstop.read.logs.files import STATE, by_kind, is_trainers_log, listing, logs_in, read_table
-from specstop.read.logs.meanings import NoSuchColumnError
+from specstop.read.logs.files import LogFile, by_kind, logs_in
+from specstop.read.logs.meanings import NoSuchColumnError, find_metric
 from specstop.read.logs.metrics_log import MetricsLog
 from specstop.read.logs.table import plain_name
 from specstop.read.storage import FileInfo, Location, cause, locate
 from specstop.run import restarts
-from specstop.run.ledger import History
+from specstop.run.metric import SAME, Metric, Series
 from specstop.run.record import TrainingRecord
+from specstop.run.run import Run
 
 
 class TrainerLogs:
@@ -30,6 +30,7 @@ class TrainerLogs:
         self.groups: list[list[FileInfo]] = []
         self.modified = 0.0  # of the log that gave the record
         self._growing = False
+        self._files: dict[Location, LogFile] = {}
         self.loss_like: list[str] = []  # columns that may be the training loss, where none is known
         self.first_error: SpecstopError | None = None  # why `aligned` first passed a log over
         self._logs: dict[tuple[tuple[FileInfo, ...], bool], MetricsLog | SpecstopError] = {}
@@ -40,8 +41,13 @@ class TrainerLogs:
             for file in as_tuple(self.options.metrics or None)
             for entry in _expand(locate(file), growing)
         ]
-        self.groups, self._growing = [given] * bool(given) + found, growing
+        self.groups, self._growing = [given, *found] if given else found, growing
+        current = {entry.location for group in self.groups for entry in group}
+        self._files = {at: file for at, file in self._files.items() if at in current}
         self._logs = {k: log for k, log in self._logs.items() if list(k[0]) in self.groups}
+
+    def _file(self, entry: FileInfo) -> LogFile:
+        return self._files.setdefault(entry.location, LogFile(entry.location, self.options))
 
     def is_given(self, group: list[FileInfo]) -> bool:
         return bool(self.options.metrics) and group is self.groups[0]
@@ -51,7 +57,7 @@ class TrainerLogs:
         key, options = (tuple(group), beside_weights and not self.is_given(group)), self.options
         if key not in self._logs:
             try:
-                tables = [read_table(entry.location, options, self._growing) for entry in group]
+                tables = [self._file(entry).read(self._growing) for entry in group]
                 self._logs[key] = MetricsLog.of(tables, options, latest_wins=key[1])
             except (MetricsError, OptionError) as error:
                 self._logs[key] = error
@@ -59,14 +65,9 @@ class TrainerLogs:
             raise log
         return log
 
-    def aligned(
-        self, history: History, notes: list[str]
-    ) -> Iterator[tuple[Alignment, list[FileInfo]]]:
+    def aligned(self, run: Run, notes: list[str]) -> Iterator[tuple[Alignment, list[FileInfo]]]:
         """Each log in turn. Beside weights, trouble with a file that nobody named is a note."""
-        positions = [
-            checkpoint.at for checkpoint in history.checkpoints if checkpoint.position is not None
-        ]
-        unit = history.unit if history.checkpoints else None
+        positions, unit = run.positions, run.clock.unit if run.checked else None
         self.first_error = None
         for group in self.groups:
             try:
@@ -74,23 +75,23 @@ class TrainerLogs:
                 yield Alignment(log, unit, positions, self.options.steps_per_epoch), group
             except (MetricsError, OptionError) as error:
                 if not self._growing and (
-                    self.is_given(group) or (not history.checkpoints and group is self.groups[0])
+                    self.is_given(group) or (not run.checked and group is self.groups[0])
                 ):
                     raise
                 self.first_error = self.first_error or error
-                notes.append(left_out("Metrics", error))
+                notes.append(unused("Metrics", error))
 
-    def record(self, history: History) -> tuple[TrainingRecord, str, list[str]]:
+    def record(self, run: Run) -> tuple[TrainingRecord, str, list[str]]:
         """The training record, the unit that it is in, and what the user should know of it."""
         notes: list[str] = []
-        found, unit, options = TrainingRecord(), history.unit, self.options
-        for alignment, group in self.aligned(history, notes):
+        found, unit, options = TrainingRecord(), run.clock.unit, self.options
+        for alignment, group in self.aligned(run, notes):
             try:
                 record = alignment.record()
             except MetricsError as error:
-                if not self._growing and (options.loss_column or not history.checkpoints):
+                if not self._growing and (options.loss_column or not run.checked):
                     raise
-                notes.append(left_out("The training loss is", error))
+                notes.append(unused("The training loss is", error))
                 continue
             names = alignment.log.table.columns
             self.loss_like = [n for n in names if "loss" in n and not re.match("val|eval|test", n)]
@@ -121,8 +122,46 @@ class TrainerLogs:
                 )
         return found, unit, notes
 
+    def metric(self, run: Run, notes: list[str]) -> tuple[Metric, dict[str, Series]]:
+        """The validation metric, and the curves that a figure shows beside it."""
+        options = self.options
+        lacking = NoSuchColumnError(
+            f"{run.name} has no log of metrics.", say("pass {}.", flag("metrics", "FILE"))
+        )
+        for index, (alignment, group) in enumerate(self.aligned(run, notes)):
+            table = alignment.log.table
+            if name := find_metric(table, options.metric):
+                break
+            if not index:
+                offered = ", ".join(sorted(table.columns, key=_unlikely)[:15])
+                lacking = NoSuchColumnError(
+                    f"{table.source} has no values for {options.metric or 'a validation loss'}.",
+                    say("pass {} with one of: {}.", flag("metric"), offered or "none found"),
+                )
+            if self.is_given(group) and "loss" not in alignment.log.used:
+                raise MetricsError(lacking.message, lacking.hint)
+        else:
+            cause = self.first_error or lacking
+            raise NoSuchColumnError(cause.message, cause.hint)
+        metric = alignment.metric(name, options.metric_goal)
+        if np.isnan(metric.values).all():
+            raise MetricsError(
+                f"{table.source} has no finite value of {name}.",
+                say("pick another {}.", flag("metric")),
+            )
+        first, last = metric.times[[0, -1]]
+        if run.positions and not any(first - SAME <= p.time <= last + SAME for p in run.positions):
+            first, last = run.clock.positions(metric.times[[0, -1]])
+            raise MetricsError(
+                f"{table.source} covers {run.clock.unit}s {first:g} to {last:g}, "
+                "and no checkpoint.",
+                say("give {} the file of this run.", flag("metrics")),
+            )
+        notes += alignment.notes
+        return metric, alignment.drawn(name)
 
-def left_out(what: str, error: SpecstopError) -> str:
+
+def unused(what: str, error: SpecstopError) -> str:
     return f"{what} left out: {error.message} To use it, {error.hint}"
 
 
@@ -140,56 +179,7 @@ def _expand(file: Location, growing: bool) -> list[FileInfo]:
     return groups[0] if entry.is_dir else [entry]
 
 
-def beside_run(run: Run, history: History, growing: bool) -> list[list[FileInfo]]:
-    groups = by_kind(_around(run, history, growing))
-    return [g for g in groups if not (growing and restarts.predates_job(g, history.checkpoints))]
-
-
-def _around(run: Run, history: History, growing: bool) -> list[FileInfo]:
-    """The logs in the run, in the folder around it, and in its last checkpoint."""
-    found = []
-    for folder in (*run.earlier, run.folder):
-        inner = "checkpoint" in folder.absolute().name.split("_")[0] or folder != run.root
-        found += logs_in(folder) or (logs_in(folder.parent) if inner else [])
-    if not history.checkpoints:
-        return found
-    last = history.checkpoints[-1].snapshot
-    own = [e for e in listing(run.root / last.path) if e.name == STATE] if last.path != "." else []
-    if len(run.candidates) == 1 and own:
-        return own
-    if growing or (own and history.snapshots(dropped=True)):
-        found = [e for e in found if e.name != STATE or not restarts.predates_save(e, last)]
-    states = [entry for entry in found if entry.name == STATE]
-    if own and states and restarts.state_continues(own[0].location, states[-1].location):
-        own = []
-    return [entry for entry in found if entry.name != STATE] + (own or states[-1:])
-
-
-def beside_log(log: Location) -> list[list[FileInfo]]:
-    """NAME.csv beside NAME.jsonl, or else whatever logs lie there."""
-    stem = log.name.rpartition(".")[0]
-    named = [
-        entry for entry in listing(log.parent) if entry.name in (f"{stem}.csv", f"{stem}.json")
-    ]
-    return (
-        [named] if named else by_kind(e for e in logs_in(log.parent, depth=0) if e.name != log.name)
-    )
-
-
-def without_weights(location: Location) -> list[list[FileInfo]]:
-    """The logs of a run that has no checkpoint to go by."""
-    if is_trainers_log(location):
-        return [[location.stat()]]
-    found = logs_in(location)
-    saves = [(from_name(e.name, True).step, e) for e in listing(location) if e.is_dir]
-    for _, folder in sorted(((s, e) for s, e in saves if s is not None), key=lambda pair: -pair[0]):
-        found += [] if any(e.name == STATE for e in found) else logs_in(folder.location)
-    if not found and len(by_folder := {e.location.parent for e in logs_in(location, True, 2)}) == 1:
-        found = logs_in(by_folder.pop())
-    return by_kind(found)
-
-
-def resumed(runs: Sequence[Run], trainer_logs: TrainerLogs) -> Run | None:
+def resumed(runs: Sequence[Listing], trainer_logs: TrainerLogs) -> Listing | None:
     """Several folders as one run, if the log of each later one begins where no run starts."""
     clocks = []
     for run in runs:
@@ -199,4 +189,8 @@ def resumed(runs: Sequence[Run], trainer_logs: TrainerLogs) -> Run | None:
         except SpecstopError:
             return None
     order = restarts.resume_order(clocks)
-    return None if order is None else restarts.join_runs([runs[index] for index in order])
+    return None if order is None else join_runs([runs[index] for index in order])
+
+
+def _unlikely(name: str) -> bool:
+    return not re.search("val|test|dev|metric|acc|map", name)

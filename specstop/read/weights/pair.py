@@ -16,7 +16,7 @@ from specstop.read.weights.lora import base_key
 from specstop.read.weights.model import Model
 
 
-class Opened(NamedTuple):
+class NamedModel(NamedTuple):
     name: str
     model: Model
 
@@ -24,8 +24,8 @@ class Opened(NamedTuple):
 class Pair(NamedTuple):
     """Two open models, and the key in the base of each matrix that they share."""
 
-    base: Opened
-    tuned: Opened
+    base: NamedModel
+    tuned: NamedModel
     shared: dict[Target, str]
     warnings: list[str]
 
@@ -37,19 +37,19 @@ class Pair(NamedTuple):
 
 @contextmanager
 def open_pair(base: PathLike | None, tuned: PathLike, read: ReadOptions) -> Iterator[Pair]:
-    def opened(path: PathLike, read: ReadOptions) -> Opened:
+    def opened(path: PathLike, read: ReadOptions) -> NamedModel:
         run = find_run(locate_model(path), read)
         saved = max(run.candidates, key=lambda each: (each.numbered, each.counters.key))
         name = str(path if len(run.candidates) == 1 else run.locate(saved.path))
         with about(name):
-            return Opened(name, stack.enter_context(open_model(saved, read, threads=True)))
+            return NamedModel(name, stack.enter_context(open_model(saved, read, threads=True)))
 
     with ExitStack() as stack:
         before = None if base is None else opened(base, read)
         of_adapter = read.base if before is None or before.model.base else base
         after = opened(tuned, replace(read, base=of_adapter))
         if after.model.base and not (before and before.model.base):
-            before = Opened(before.name if before else after.model.base_name, after.model.base)
+            before = NamedModel(before.name if before else after.model.base_name, after.model.base)
         if before is None:
             raise OptionError(
                 f"{after.name} is no adapter, so it does not say what its base is.",
@@ -58,7 +58,7 @@ def open_pair(base: PathLike | None, tuned: PathLike, read: ReadOptions) -> Iter
         yield _matched(before, after)
 
 
-def _matched(base: Opened, tuned: Opened) -> Pair:
+def _matched(base: NamedModel, tuned: NamedModel) -> Pair:
     theirs, ours = (_whole_matrices(side.model) for side in (base, tuned))
     plain = {plain_key(key): key for key in theirs}
     keys = {target: base_key(plain_key(key), plain) for key, target in ours.items()}

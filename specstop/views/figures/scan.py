@@ -9,7 +9,7 @@ from specstop.rules.phases import SETTLED
 from specstop.spectral.spectrum import Floats
 from specstop.views.figures import style
 from specstop.views.figures.style import floats, line, literal
-from specstop.views.verdict import headline
+from specstop.views.verdict import headline, kept_by_spectrum
 
 PHASE_COLOURS = {"I": style.GREY, "II": style.SKY, "III": style.ORANGE}
 LEGEND_ABOVE = {
@@ -37,7 +37,7 @@ def scan_figure(result: ScanResult) -> Figure:
     count = spectral + len(tests) + len(groups)
     figure = Figure(figsize=(6.5, 1.0 + (1.25 if spectral else 2) * count))
     panels = list(figure.subplots(count, sharex=True, squeeze=False)[:, 0])
-    title = result.matrix.name if result.verdict.kept_by in ("window", "peak") else result.run
+    title = result.matrix.name if kept_by_spectrum(result.verdict) else result.run
     figure.suptitle(f"{literal(title, 32)}: {headline(result, with_path=False)}")
     if spectral:
         _shade_phases(panels, result)
@@ -62,19 +62,13 @@ def scan_figure(result: ScanResult) -> Figure:
     return figure
 
 
-def _offset(result: ScanResult) -> float:
-    return result.training.offset if result.training else 0
-
-
 def loss_curves(result: ScanResult) -> dict[str, tuple[Floats, Floats]]:
     """The training loss as the rules saw it, then the metrics."""
     curves = dict(result.validation.curves) if result.validation else {}
     if not (training := result.training):
         return curves
     curves.pop(training.columns.get("loss", ""), None)
-    return {
-        "training loss": (floats(training.curve[0]) - _offset(result), floats(training.curve[1]))
-    } | curves
+    return {"training loss": training.curve} | curves
 
 
 def _tests(result: ScanResult) -> dict[str, tuple[Floats, Floats, Floats]]:
@@ -86,7 +80,11 @@ def _tests(result: ScanResult) -> dict[str, tuple[Floats, Floats, Floats]]:
         found["movement of the spectrum"] = x, values, np.full_like(values, SETTLED)
     if result.training and (tests := result.training.looks):
         x, values, limits = np.array([(test.time, test.step, test.limit) for test in tests]).T
-        found["drop in the loss at a new epoch"] = x - _offset(result), values, limits
+        found["drop in the loss at a new epoch"] = (
+            result.training.clock.positions(x),
+            values,
+            limits,
+        )
     return found
 
 

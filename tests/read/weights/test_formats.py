@@ -117,7 +117,7 @@ def write_shards(folder, save=save_file, suffix="safetensors"):
 
 @pytest.mark.parametrize(("save", "suffix"), [(save_file, "safetensors"), (torch.save, "bin")])
 def test_shards_with_links_and_without_an_index(save, suffix, tmp_path):
-    (run := tmp_path / "snapshot").mkdir()
+    (run := tmp_path / "reading").mkdir()
     index, shards = write_shards(run, save, suffix)
     shards[1].symlink_to(shards[1].rename(tmp_path / "blob"))
     assert_reads(run)

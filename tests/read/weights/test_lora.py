@@ -146,7 +146,7 @@ def test_without_its_base_the_loss_still_names_a_checkpoint(tmp_path):
     shutil.copytree(run / "checkpoint-5", run / "checkpoint-400")
     result = specstop.scan(run)
     assert (result.verdict.reason_code, result.verdict.path) == ("memorising", "checkpoint-400")
-    assert "the training loss decides" in result.warnings[0]
+    assert "weights are left out" in result.warnings[0]
     with pytest.raises(specstop.OptionError, match="no model in the local Hugging Face cache"):
         specstop.scan(run, base="nobody/nothing")
 

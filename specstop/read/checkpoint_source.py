@@ -1,36 +1,39 @@
-"""The eigenvalues of checkpoints on disk. Those that a spectrum log has are not read again."""
+"""Checkpoints on disk. Those that a spectrum log has are not read again."""
 
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 
 import numpy as np
 
-from specstop.analysis.spectra import Spectra
 from specstop.errors import CheckpointError, MatrixError, SpecstopError
+from specstop.execution.executors import Threads
 from specstop.naming.targets import Target, choose
 from specstop.options import Options
-from specstop.read.checkpoints.discovery import Run, SeveralRunsError, find_run
+from specstop.read.checkpoints.discovery import Listing, SeveralRunsError, check_is_newest, find_run
 from specstop.read.checkpoints.saved import SavedCheckpoint
-from specstop.read.logs.trainer_logs import TrainerLogs, beside_run, resumed
+from specstop.read.logs.beside import beside_run
+from specstop.read.logs.trainer_logs import TrainerLogs, resumed
 from specstop.read.request import Request
+from specstop.read.source import Source
 from specstop.read.spectrum_log import SpectrumLog, targets_of
 from specstop.read.storage import FileInfo, Location
 from specstop.read.weights.loading import open_model, with_path
 from specstop.read.weights.model import Model
-from specstop.read.worker import ReadJob, run_jobs
-from specstop.run import restarts
-from specstop.run.ledger import History
-from specstop.run.reading import Snapshot
+from specstop.read.worker import ReadJob, read_sample, run_jobs
+from specstop.run.reading import Reading
 from specstop.run.record import TrainingRecord
+from specstop.run.run import Run
 
 PROBES = 3  # checkpoints that must lack a matrix before the run is said to
 
 
-class CheckpointSpectra(Spectra):
+class CheckpointSource(Source):
     def __init__(self, location: Location, request: Request, options: Options) -> None:
         super().__init__(location, request, options)
         self._changing: str | None = None
-        if options.work.log:
+        if options.work.log and not request.no_matrix:
             self.log = SpectrumLog.to_write(options.work.log)
 
     def refresh(self, growing: bool) -> None:
@@ -41,30 +44,27 @@ class CheckpointSpectra(Spectra):
                 raise
             run = joined
         if growing:
-            restarts.check_is_newest(run)
-        self.run = run
+            check_is_newest(run)
+        self.listing = run
         candidates = self.request.worth_reading(run.candidates)
         files = {candidate.path: candidate.version for candidate in run.candidates}
         with ExitStack() as stack:
             opened: dict[str, Model] = {}
-            if not self.histories:
+            if self.request.no_matrix:
+                self._load([None], [])
+            elif not self.ledgers:
                 targets = self._targets_in_log(files) or self._probe(run, candidates, opened, stack)
                 self._check_log(run, files)
                 self._load(targets, [s for s in self._logged() if run.covers(s.path)])
-            jobs = [
-                ReadJob(c, missing, opened.get(c.path), self.request.everything)
-                for c, missing in self._missing(candidates)
-            ]
-            self._read(jobs)
+            self._read(candidates, opened)
         thinned = self.request.every > 1 and candidates[0].numbered
-        for history in self.histories.values():
-            history.rebuild(files, {c.path for c in candidates} if thinned else None, growing)
-            history.checkpoints = (
-                history.checkpoints if thinned else self.request.thin(history.checkpoints)
-            )
+        self.thinned = thinned
+        for ledger in self.ledgers.values():
+            ledger.rebuild(files, {c.path for c in candidates} if thinned else None, growing)
 
-    def trainer_files(self, history: History, growing: bool) -> list[list[FileInfo]]:
-        return beside_run(self.run, history, growing) if self.run else []
+    def trainer_files(self, run: Run, growing: bool) -> list[list[FileInfo]]:
+        restarted = any(ledger.readings(dropped=True) for ledger in self.ledgers.values())
+        return beside_run(self.listing, run, growing, restarted) if self.listing else []
 
     def training_record(self, found: TrainingRecord) -> TrainingRecord:
         if not len(found) and len(self.log.record) and not self.options.logs.metrics:
@@ -73,7 +73,7 @@ class CheckpointSpectra(Spectra):
         return found
 
     def changing_matrix(self) -> str | None:
-        numbered = [c for c in (self.run.candidates if self.run else ()) if c.numbered]
+        numbered = [c for c in (self.listing.candidates if self.listing else ()) if c.numbered]
         numbered.sort(key=lambda candidate: candidate.counters.key)
         if numbered and not self._changing:
             read = self.options.read
@@ -88,8 +88,8 @@ class CheckpointSpectra(Spectra):
                         break
         return self._changing
 
-    def _check_log(self, run: Run, files: dict[str, str]) -> None:
-        def read(target: Target) -> list[Snapshot]:
+    def _check_log(self, run: Listing, files: dict[str, str]) -> None:
+        def read(target: Target) -> list[Reading]:
             jobs = [ReadJob(c, (target,)) for c in self.log.most_telling(run.candidates)]
             return [
                 s for batch in run_jobs(jobs, self.options.read, self.options.work) for s in batch
@@ -115,7 +115,7 @@ class CheckpointSpectra(Spectra):
 
     def _probe(
         self,
-        run: Run,
+        run: Listing,
         candidates: list[SavedCheckpoint],
         opened: dict[str, Model],
         stack: ExitStack,
@@ -141,22 +141,20 @@ class CheckpointSpectra(Spectra):
                 return targets
         raise next((error for error in errors if isinstance(error, MatrixError)), errors[0])
 
-    def _missing(
-        self, candidates: list[SavedCheckpoint]
-    ) -> list[tuple[SavedCheckpoint, tuple[Target, ...]]]:
-        known = {
-            target: history.known(self.request.everything)
-            for target, history in self.histories.items()
-        }
-        return [
-            (c, missing)
+    def _read(self, candidates: list[SavedCheckpoint], opened: dict[str, Model]) -> None:
+        request, read, work = self.request, self.options.read, self.options.work
+        known = {target: each.known(request.everything) for target, each in self.ledgers.items()}
+        if request.no_matrix:
+            new = [c for c in candidates if (c.path, c.version) not in known[None]]
+            for reading in Threads(work.jobs).map(partial(read_sample, read), new, 1):
+                self.ledgers[None].add(reading)
+            return
+        jobs = [
+            ReadJob(c, missing, opened.get(c.path), request.everything)
             for c in candidates
-            if (missing := tuple(t for t in known if (c.path, c.version) not in known[t]))
+            if (missing := tuple(t for t in known if t and (c.path, c.version) not in known[t]))
         ]
-
-    def _read(self, jobs: list[ReadJob]) -> None:
-        default = self.request.is_default
-        with closing(run_jobs(jobs, self.options.read, self.options.work)) as results:
-            for snapshot in (snapshot for batch in results for snapshot in batch):
-                marked = replace(snapshot, options=self._read_options, default=default)
-                self.histories[snapshot.target].add(marked)
+        with closing(run_jobs(jobs, read, work)) as results:
+            for reading in chain.from_iterable(results):
+                marked = replace(reading, options=self._read_options, default=request.is_default)
+                self.ledgers[reading.target].add(marked)

@@ -1,1 +1,0 @@
-"""The commands as functions. Joins files, workers and the numbers."""

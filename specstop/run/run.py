@@ -1,0 +1,74 @@
+"""All that is known of one training run, as a value. Readers make it; rules and commands use it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from specstop.errors import SpecstopError
+from specstop.naming.targets import Target
+from specstop.run.clock import Clock, Position
+from specstop.run.metric import Metric, Series
+from specstop.run.reading import Reading, Spectrum
+from specstop.run.record import TrainingRecord
+
+
+@dataclass(frozen=True)
+class Save:
+    """A moment at which the weights were saved, or looked at in a live model."""
+
+    time: float
+    path: str | None = None  # as it is shown
+    location: str | None = field(default=None, compare=False)  # opens from any directory
+    at: Position | None = None  # set if the weights were read, as is `reading`
+    reading: Reading | None = None
+
+    @property
+    def on_disk(self) -> bool:
+        return self.location is not None
+
+    @property
+    def finite(self) -> bool:
+        return not (self.reading and self.reading.error)
+
+
+class Needs(NamedTuple):
+    """What a rule cannot do without, and what it uses if a run has it."""
+
+    weights: bool = False
+    validation: bool = False
+    reads_weights: bool = False
+    reads_validation: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    name: str = ""  # what the paths of its saves are relative to
+    clock: Clock = field(default_factory=Clock)
+    saves: tuple[Save, ...] = ()  # in order of time
+    record: TrainingRecord = field(default_factory=TrainingRecord)
+    metric: Metric | None = None
+    spectra: Mapping[Target, tuple[Spectrum, ...]] = field(default_factory=dict)
+    curves: Mapping[str, Series] = field(default_factory=dict)  # to draw beside the metric
+    skipped: tuple[Reading, ...] = ()  # each with its error
+    unread: Mapping[Target, SpecstopError] = field(default_factory=dict)  # at no checkpoint
+    warnings: tuple[str, ...] = ()
+
+    @cached_property
+    def checked(self) -> tuple[Save, ...]:
+        """The saves whose weights were read. The rules are asked at each."""
+        return tuple(save for save in self.saves if save.reading)
+
+    @cached_property
+    def on_disk(self) -> tuple[Save, ...]:
+        return tuple(save for save in self.saves if save.on_disk)
+
+    @property
+    def positions(self) -> list[Position]:
+        """Of the sound checkpoints. A lone model has none."""
+        sound = (save.at for save in self.checked if save.finite)
+        return [at for at in sound if at and at.position is not None]
+
+    @property
+    def is_lone_model(self) -> bool:
+        return bool(self.checked) and not self.positions
