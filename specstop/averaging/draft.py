@@ -1,13 +1,13 @@
 """An output that appears whole or not at all, and never in place of anything."""
 
 import os
-import secrets
-import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import IO
 
+from specstop.atomic import draft_of
 from specstop.errors import OutputError
 from specstop.read.storage import URL, cause
 
@@ -25,9 +25,11 @@ class Draft:
 
     def __init__(self, output: Path, stack: ExitStack) -> None:
         self._output, self._stack = output, stack
-        self._folder = output.with_name(f".specstop-{secrets.token_hex(4)}.tmp")
         self._files: dict[str, IO[bytes]] = {}
-        stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
+
+    @cached_property
+    def _folder(self) -> Path:
+        return self._stack.enter_context(draft_of(self._output))
 
     def create(self, name: str) -> IO[bytes]:
         try:

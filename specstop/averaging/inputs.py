@@ -98,4 +98,4 @@ def _keep_only_weights(root: Any, within: str | None) -> tuple[str, ...]:
     if used == RAW_WEIGHTS:  # where Lightning looks when it loads a model
         entries["state_dict"] = entries.pop(RAW_WEIGHTS)
     ours = used or ", ".join(key for key in sets if key not in others)
-    return (f"The mean is of {ours}; {', '.join(others)} is left out.",) * bool(others)
+    return (f"The mean is of {ours}; {', '.join(others)} is left out.",) if others else ()

@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from specstop.atomic import remove
 from specstop.averaging.write import ADAPTER_CONFIG, Input, Recipe, write_mean
 from specstop.commands.average import AverageResult, mean_result, record_of
-from specstop.live.kept_copies import duplicate, remove
+from specstop.live.kept_copies import duplicate
 from specstop.live.running_mean import Part, RunningMean
 from specstop.options import ReadOptions
 from specstop.read.checkpoints.discovery import find_run

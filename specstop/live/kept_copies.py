@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from specstop.atomic import remove, replacing
 from specstop.read.checkpoints.kept import (
     KEPT,
     MANIFEST,
@@ -152,21 +153,9 @@ def duplicate(source: Path, copy: Path, link: bool) -> None:
                 return os.link(original, new)
         shutil.copy2(original, new)
 
-    draft = copy.with_name(f".{copy.name}")
     copy.parent.mkdir(parents=True, exist_ok=True)
-    try:
+    with replacing(copy) as draft:
         if source.is_dir():
             shutil.copytree(source, draft, copy_function=one_file)
         else:
             one_file(source, draft)
-        remove(copy)
-        draft.rename(copy)
-    finally:
-        remove(draft)
-
-
-def remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)

@@ -16,7 +16,7 @@ def notices(result: AverageResult) -> Sequence[str]:
 
 def _headline(result: AverageResult) -> str:
     count, where = len(result.checkpoints), span(result.start, result.end)
-    where = f"{result.unit}{'s' * (result.start != result.end)} {where}"
+    where = f"{result.unit}{'' if result.start == result.end else 's'} {where}"
     what = f"the mean of {plural(count, 'checkpoint') if count else 'the checkpoints'}, {where}"
     if result.start == result.end:
         what = f"{result.checkpoints[0] if count else 'the checkpoint'} alone ({where})"

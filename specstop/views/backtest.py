@@ -21,7 +21,7 @@ def lines(result: BacktestResult) -> list[str]:
     modes = " " * 12 + "with the whole run known".center(34) + "live".center(34).rstrip()
     lines = []
     for run in result.runs:
-        ending = "; it overfits" * run.overfits
+        ending = "; it overfits" if run.overfits else ""
         extreme = "lowest" if run.goal == "min" else "highest"
         best = f"{number(run.best, 4)} at {run.unit} {run.best_position:.10g}{ending}"
         about = f"{run.matrix.name or 'no weights'}; {extreme} {run.metric} {best}"

@@ -28,13 +28,14 @@ def describe_run(result: FitResult) -> str:
     text = plural(len(result), "checkpoint")
     first, last = result[0].position, result[-1].position
     if first is not None:
-        text += f", {result.unit}{'s' * (first != last)} {span(first, last)}"
+        text += f", {result.unit}{'' if first == last else 's'} {span(first, last)}"
     return text + (f", {len(result.skipped)} skipped" if result.skipped else "")
 
 
 def describe_matrix(matrix: MatrixInfo) -> str:
     key = "" if matrix.name == matrix.key else f" = {matrix.key}"
-    cut = f", {matrix.slice}" + " (assumed)" * bool(matrix.assumed) if matrix.slice else ""
+    assumed = " (assumed)" if matrix.assumed else ""
+    cut = f", {matrix.slice}{assumed}" if matrix.slice else ""
     part = " (V of a fused tensor)" if matrix.slice and matrix.name[-1] == "v" else ""
     return f"{matrix.name}{key}{cut}{part}, {shape(matrix)}"
 

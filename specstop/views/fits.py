@@ -33,18 +33,19 @@ def _layers(results: Sequence[FitResult]) -> list[str]:
         f"Labels: {counts}. They follow WeightWatcher's convention: α below 2 is over-trained, "
         "and above 6 under-trained. One is given only if the whole 95% interval agrees, and that "
         "allows for the choice of x_min.",
-        f"{frozen} of {len(results)} are frozen: the training left them as they were."
-        * bool(frozen),
-        "Rank is the stable rank. "
-        + (
-            "α log λ is α times log10 λ_max. Outliers lie above every eigenvalue of the same "
-            "entries shuffled. "
-        )
-        * ("outliers" in header)
-        + "--csv has whole keys and more columns"
-        + f", and the checkpoints before {results[0].unit} {last}" * (len(results[0]) > 1)
-        + ".",
     ]
+    if frozen:
+        notes.append(f"{frozen} of {len(results)} are frozen: the training left them as they were.")
+    meanings = "Rank is the stable rank."
+    if "outliers" in header:
+        meanings += (
+            " α log λ is α times log10 λ_max. Outliers lie above every eigenvalue of the same "
+            "entries shuffled."
+        )
+    earlier = (
+        f", and the checkpoints before {results[0].unit} {last}" if len(results[0]) > 1 else ""
+    )
+    notes.append(f"{meanings} --csv has whole keys and more columns{earlier}.")
     legend = [line for note in notes for line in wrap(note)]
     return [heading(results[0])[0], "", *named_table(header, cells), "", *legend]
 
@@ -58,7 +59,7 @@ def layer_table(results: Sequence[FitResult]) -> Grid:
         law = [number(fit.alpha), interval(fit.alpha_range)] if fit else [None, None]
         words = [row.label, fit and yes_no(fit.heavy_tailed)]
         figures = [number(row.alpha_weighted), number(row.stable_rank), row.above_shuffled]
-        name = result.matrix.name.removesuffix(".weight") + " (frozen)" * result.frozen
+        name = result.matrix.name.removesuffix(".weight") + (" (frozen)" if result.frozen else "")
         rows.append([name, shape(result.matrix), *law, *words, *figures])
     return header, rows
 

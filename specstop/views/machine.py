@@ -55,7 +55,7 @@ def _cell(value: object) -> object:
     if not isinstance(value, str):
         return value
     # A spreadsheet would run a cell that starts like a formula.
-    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + safe(value)
+    return f"'{safe(value)}" if value.lstrip().startswith(("=", "+", "-", "@")) else safe(value)
 
 
 def columns_of(kind: type, record: object, prefix: str = "") -> Row:

@@ -23,8 +23,8 @@ def lines(listed: Sequence[Listed]) -> list[str]:
     lines = [header.ljust(indent) + "key and slice"]
     for start, m in zip(starts, listed, strict=True):
         key = m.key if NAME.fullmatch(m.name) else m.name  # which then ends in its part, as in :v
-        cut = f" [{m.slice}{', assumed' * bool(m.assumed)}]" if m.slice else ""
-        text = safe(key + cut + " [unreadable]" * bool(m.problem))
+        cut = f" [{m.slice}{', assumed' if m.assumed else ''}]" if m.slice else ""
+        text = safe(key + cut + (" [unreadable]" if m.problem else ""))
         if indent + len(text) <= WIDTH:
             lines.append(start.ljust(indent) + text)
         else:

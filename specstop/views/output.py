@@ -1,11 +1,11 @@
-"""Write a file whole or not at all."""
+"""Write a figure or a page."""
 
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from specstop.atomic import draft_of, replacing
 from specstop.errors import OutputError
 from specstop.options import PathLike
 from specstop.read.storage import cause
@@ -21,31 +21,24 @@ def check_output(path: PathLike, suffixes: tuple[str, ...]) -> None:
             f"{path} does not end in a suffix that specstop writes here.",
             f"end the name in {' or '.join(suffixes)}.",
         )
-    with _draft(path) as (draft, target):
+    with _writing(path) as target, draft_of(target):
         if target.is_dir():
             raise OSError("it is a folder")
         if target.exists() and not os.access(target, os.W_OK):
             raise OSError("it is read-only")
-        draft.touch()
 
 
 def write_output(path: PathLike, data: bytes) -> None:
-    with _draft(path) as (draft, target):
+    with _writing(path) as target, replacing(target) as draft:
         draft.write_bytes(data)
-        draft.replace(target)
 
 
 @contextmanager
-def _draft(path: PathLike) -> Iterator[tuple[Path, Path]]:
-    target = Path(os.path.realpath(os.path.expanduser(path)))
-    draft = target.with_name(f".specstop-{secrets.token_hex(4)}.tmp")
+def _writing(path: PathLike) -> Iterator[Path]:
     try:
-        yield draft, target
+        yield Path(os.path.realpath(os.path.expanduser(path)))
     except OSError as error:
         raise OutputError(
             f"{path} cannot be written: {cause(error)}.",
             "give a file in a folder that exists, has room, and that you can write to.",
         ) from None
-    finally:
-        if os.path.exists(draft):
-            draft.unlink()

@@ -3,6 +3,7 @@
 import shutil
 import textwrap
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 from unicodedata import category
 
@@ -42,7 +43,7 @@ def labelled(label: str, text: str) -> str:
     first, *others = text.split("\n")
     lines = wrap(first, f"{label}:".ljust(len(indent)), indent, split_words=False)
     for line in others:
-        start = indent + "  " * line.startswith(" ")
+        start = indent + ("  " if line.startswith(" ") else "")
         flag = line.startswith("  --")  # to be pasted, so it stays on one line
         lines += [start + safe(line.strip())] if flag else wrap(line.strip(), start, None, False)
     return "\n".join(lines)
@@ -86,26 +87,32 @@ def plural(count: int, noun: str, nouns: str | None = None) -> str:
 
 def named_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
     """A table whose first column, of names, takes the room that the others leave."""
-    rest = max(map(len, table(header[1:], [row[1:] for row in rows], left=0, gap="  ")))
+    rest = max(map(len, table(header[1:], [row[1:] for row in rows], left=0, gap=2)))
     room = max(16, columns() - rest - 2)
-    return table(header, [[shorten(row[0], room), *row[1:]] for row in rows], gap="  ")
+    return table(header, [[shorten(row[0], room), *row[1:]] for row in rows], gap=2)
 
 
 def table(
-    header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1, gap: str = ""
+    header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1, gap: int | None = None
 ) -> list[str]:
     """The first `left` columns align left. A row shorter than the header ends in a remark."""
+    from rich.console import Console
+    from rich.table import Column, Table
+
     cells = [[NONE if cell is None else safe(cell) for cell in row] for row in (header, *rows)]
-    full = [row for row in cells if len(row) == len(header)]
-    widths = [max(map(len, column)) for column in zip(*full, strict=True)]
-    gap = gap or ("  " if sum(widths) + 2 * len(widths) <= WIDTH else " ")
-    lines = []
+    sides = [Column(justify="left" if i < left else "right") for i in range(len(header))]
+    grid = Table.grid(*sides, padding=(0, gap or 2))
     for row in cells:
-        padded = [
-            cell + pad if i < left or (len(row) < len(header) and i == len(row) - 1) else pad + cell
-            for i, (cell, width) in enumerate(zip(row, widths, strict=False))
-            for pad in [" " * (width - len(cell))]
-        ]
-        line = gap.join(padded).rstrip()
-        lines += wrap(line, rest="    ") if len(row) < len(header) else [line]
-    return lines
+        grid.add_row(*(row if len(row) == len(header) else row[:-1]))
+    console = Console(width=10**6, markup=False, emoji=False)
+    lines = [
+        "".join(segment.text for segment in line).rstrip()
+        for line in console.render_lines(grid, pad=False)
+    ]
+    if gap is None and max(map(len, lines)) > WIDTH - 2:
+        return table(header, cells[1:], left, gap=1)
+    remarked = (
+        [line] if len(row) == len(header) else wrap(f"{line}  {row[-1]}", rest="    ")
+        for line, row in zip(lines, cells, strict=True)
+    )
+    return list(chain.from_iterable(remarked))

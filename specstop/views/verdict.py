@@ -161,7 +161,7 @@ def _about_choice(result: ScanResult) -> list[str]:
         extreme = "lowest" if metric.goal == "min" else "highest"
         if metric.value is not None:
             off = "" if metric.regret is None else f"{percent(metric.regret, 1)} from "
-            value = "about " * metric.interpolated + number(metric.value, 4)
+            value = ("about " if metric.interpolated else "") + number(metric.value, 4)
             here = f"{metric.metric} at {result.unit} {position}"
             text = f"{here} is {value}, {off}its {extreme} ({best})."
         else:
@@ -175,7 +175,7 @@ def _about_choice(result: ScanResult) -> list[str]:
         elif metric.value is not None:
             text += " It took no part in the verdict."
         own_file = not result.training or result.training.source != metric.source
-        lines.append(text + f" From {_within(metric.source, result.run)}." * own_file)
+        lines.append(f"{text} From {_within(metric.source, result.run)}." if own_file else text)
     return lines
 
 

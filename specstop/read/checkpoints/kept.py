@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-import os
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from specstop.atomic import replacing
 from specstop.read.checkpoints.numbering import SUFFIX
 from specstop.read.checkpoints.saved import NOT_WEIGHTS
 
@@ -63,9 +63,8 @@ def read_manifest(job: Path) -> dict[str, Any]:
 
 def write_manifest(job: Path, manifest: dict[str, Any]) -> None:
     job.mkdir(parents=True, exist_ok=True)
-    draft = job / f".{MANIFEST}"
-    draft.write_text(json.dumps({"version": 1, **manifest}))
-    os.replace(draft, job / MANIFEST)
+    with replacing(job / MANIFEST) as draft:
+        draft.write_text(json.dumps({"version": 1, **manifest}))
 
 
 def copies_in(folder: Path) -> list[Path]:

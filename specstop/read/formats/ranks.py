@@ -9,7 +9,7 @@ import numpy as np
 
 from specstop.errors import CheckpointError, MatrixError
 from specstop.read.checkpoints.saved import PIPELINE_LAYER
-from specstop.read.formats.safetensors import read_safetensors, saved_offsets
+from specstop.read.formats.safetensors import metadata, read_safetensors, saved_offsets
 from specstop.read.formats.tensor import Contents, Files, Tensor, Window
 from specstop.read.storage import Location
 from specstop.spectral.spectrum import Floats, Shape
@@ -21,7 +21,7 @@ def read_ranks(files_of_ranks: list[Location], files: Files) -> dict[str, Tensor
     """Each file's metadata says where its blocks lie. Nothing states the whole shape."""
     blocks: dict[str, dict[Shape, Tensor]] = defaultdict(dict)
     for location in files_of_ranks:
-        offsets = saved_offsets(window := files.window(location)) or {}
+        offsets = saved_offsets(metadata(window := files.window(location)))
         for key, tensor in read_safetensors(window).items():
             blocks[key][offsets.get(key) or (0,) * len(tensor.shape)] = tensor
     if len(files_of_ranks) < 2:

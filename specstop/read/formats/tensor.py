@@ -5,7 +5,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
 
@@ -26,6 +26,9 @@ MEAN_MARK = "specstop_average"  # under which a file that `average` wrote says w
 SAVE_AGAIN = "if it is still being written or copied, wait; otherwise save it again."
 
 
+Stored = Callable[[int, int], np.ndarray]
+
+
 class Tensor(NamedTuple):
     """`read(rows, columns)` gives that block of a 2-D float tensor, in a new float64 array.
 
@@ -35,7 +38,7 @@ class Tensor(NamedTuple):
     shape: Shape
     dtype: str
     read: Callable[[range, range], Floats]
-    stored: Callable[[int, int], np.ndarray] | None = None
+    stored: Stored | None = None
 
     def read_all(self) -> Floats:
         return self.read(range(self.shape[0]), range(self.shape[1]))
@@ -66,31 +69,39 @@ class Contents:
     is_mean: bool = False  # written by `specstop average`
 
 
+Opener = Callable[[Location], AbstractContextManager[Any]]
+
+
+def _as_bytes(location: Location) -> IO[bytes]:
+    return location.open()
+
+
 class Files:
     """The open files of one checkpoint. A model in hundreds of shards keeps only a few open."""
 
     def __init__(self, most_open: int = OPEN_FILES) -> None:
         self._most_open = most_open
-        self._open: OrderedDict[Location, IO[bytes]] = OrderedDict()
+        self._open: OrderedDict[tuple[Location, Opener], tuple[Any, ExitStack]] = OrderedDict()
 
     def window(self, location: Location) -> "Window":
         def read(at: int, size: int) -> bytes:
-            file = self._file(location)
+            file: IO[bytes] = self.handle(location)
             file.seek(at)
             return file.read(size)
 
-        return Window(read, 0, self._file(location).seek(0, os.SEEK_END))
+        return Window(read, 0, self.handle(location).seek(0, os.SEEK_END), (self, location))
 
-    def _file(self, location: Location) -> IO[bytes]:
-        if location not in self._open:
-            self._open[location] = location.open()
+    def handle(self, location: Location, opener: Opener = _as_bytes) -> Any:
+        if (location, opener) not in self._open:
+            stack = ExitStack()
+            self._open[location, opener] = stack.enter_context(opener(location)), stack
             if len(self._open) > self._most_open:
-                self._open.popitem(last=False)[1].close()
-        return self._open[location]
+                self._open.popitem(last=False)[1][1].close()
+        return self._open[location, opener][0]
 
     def close(self) -> None:
         while self._open:
-            self._open.popitem()[1].close()
+            self._open.popitem()[1][1].close()
 
 
 class SharedFiles(Files):
@@ -99,10 +110,10 @@ class SharedFiles(Files):
     def __init__(self, most_open: int) -> None:
         self._most_open, self._threads = most_open, dict[int, Files]()
 
-    def _file(self, location: Location) -> IO[bytes]:
+    def handle(self, location: Location, opener: Opener = _as_bytes) -> Any:
         if (thread := threading.get_ident()) not in self._threads:
             self._threads[thread] = Files(self._most_open)
-        return self._threads[thread]._file(location)
+        return self._threads[thread].handle(location, opener)
 
     def close(self) -> None:
         while self._threads:
@@ -112,8 +123,15 @@ class SharedFiles(Files):
 class Window:
     """A seekable stretch of a file that refuses to read past its end or past the size limit."""
 
-    def __init__(self, read: Callable[[int, int], bytes], start: int, size: int) -> None:
+    def __init__(
+        self,
+        read: Callable[[int, int], bytes],
+        start: int,
+        size: int,
+        whole_of: tuple[Files, Location] | None = None,
+    ) -> None:
         self._read, self._start, self.size, self._at = read, start, size, 0
+        self.whole_of = whole_of
 
     def part(self, start: int, size: int) -> "Window":
         self.require(start, size)

@@ -92,13 +92,13 @@ class TorchFile(NamedTuple):
 
 def open_zip(archive: Archive, pickled: str) -> TorchFile:
     folder = pickled.removesuffix("data.pkl")
-    if archive.has(f"{folder}constants.pkl"):
+    if f"{folder}constants.pkl" in archive.names:
         raise CheckpointError(
             "is a TorchScript archive, which holds a program rather than a checkpoint.",
             "save its weights: torch.save(torch.jit.load(path).state_dict(), new_path).",
         )
     marker = f"{folder}byteorder"
-    big = archive.has(marker) and archive.member(marker).read(3) == b"big"
+    big = marker in archive.names and archive.member(marker).read(3) == b"big"
     data = archive.member(pickled).read()
     return TorchFile(data, lambda key: archive.member(f"{folder}data/{key}"), ">" if big else "<")
 
@@ -106,7 +106,7 @@ def open_zip(archive: Archive, pickled: str) -> TorchFile:
 def read_zip(archive: Archive, pickled: str, within: str | None) -> Contents:
     opened, mark = open_zip(archive, pickled), pickled.replace("data.pkl", f"{MEAN_MARK}.json")
     views, numbers = _zip_index(opened.pickle, within)
-    return Contents(LazyTensors(views, opened.tensor), numbers, archive.has(mark))
+    return Contents(LazyTensors(views, opened.tensor), numbers, mark in archive.names)
 
 
 def _zip_index(data: bytes, within: str | None) -> Index:

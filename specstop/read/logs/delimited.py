@@ -67,12 +67,11 @@ def _header(lines: list[str], clocks: Sequence[str]) -> tuple[int, str, list[str
         below = next((text for text in lines[index + 1 :] if text.strip()), "")
         # Spaces separate columns only where the next row has as many; otherwise this is a title.
         spaced = len(line.split()) == len(below.split()) and not set(line) & set(SEPARATORS)
-        with suppress(csv.Error):
-            outline = re.sub(r'"[^"]*"|[^,;\t|]+', "x", line)
-            separator = " " if spaced else csv.Sniffer().sniff(outline, SEPARATORS).delimiter
+        for separator in " " if spaced else SEPARATORS[::-1]:
             cells = csv.reader([line.strip(" \r\n")], delimiter=separator, skipinitialspace=True)
-            if _is_header(names := next(cells, []), clocks):
-                found.append((index, separator, names))
+            with suppress(csv.Error):
+                if _is_header(names := next(cells, []), clocks):
+                    found.append((index, separator, names))
     if not found:
         raise ValueError("no row names an epoch or step column")
     return max(found[::-1], key=lambda header: sum(map(bool, header[2])))

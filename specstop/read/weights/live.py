@@ -49,7 +49,7 @@ def live_model(module: Any, options: ReadOptions) -> Model:
     chosen = nesting.select(tensors, options.within)
     config = read_config(options.config) if options.config else _config(module)
     trained = {key.removeprefix(f"{options.within}.") for key in trained}
-    return Model(chosen, config, options, notes=(lora.NOTE,) * bool(adapted), trained=trained)
+    return Model(chosen, config, options, notes=(lora.NOTE,) if adapted else (), trained=trained)
 
 
 def _adapted_layers(module: Any) -> dict[str, Any]:

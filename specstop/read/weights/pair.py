@@ -83,4 +83,6 @@ def _whole_matrices(model: Model) -> dict[str, Target]:
 
 
 def _some(keys: list[str]) -> str:
-    return ", ".join(map(key_in_base, keys[:3])) + f" and {len(keys) - 3} more" * (len(keys) > 3)
+    return ", ".join(map(key_in_base, keys[:3])) + (
+        f" and {len(keys) - 3} more" if keys[3:] else ""
+    )

@@ -63,7 +63,7 @@ def compare_figure(runs: Sequence[ScanResult]) -> Figure:
     for axes, values, name, colour in zip(row, alphas, names, cycle(style.PALETTE)):
         axes.hist(values[values <= edges[-1]], edges, color=colour)
         beyond = int((values > edges[-1]).sum())
-        axes.set(xlabel="α" + f" ({beyond} beyond)" * bool(beyond), title=name[-100 // len(runs) :])
+        axes.set(xlabel=f"α ({beyond} beyond)" if beyond else "α", title=name[-100 // len(runs) :])
     row[0].set_ylabel("checkpoints")
     return figure
 

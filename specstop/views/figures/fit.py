@@ -35,7 +35,7 @@ def fit_figure(result: FitResult) -> Figure:
 
 def _finished_run(panels: list[Axes], result: FitResult) -> None:
     x, fits = floats(row.position for row in result), [row.fit for row in result]
-    how = ", by the bootstrap" * any(fit and fit.bootstrap for fit in fits)
+    how = ", by the bootstrap" if any(fit and fit.bootstrap for fit in fits) else ""
     style.log_y(panels[0], style.alpha_line(panels[0], x, result.checkpoints, style.BLUE))
     panels[0].set(ylabel="α", title=f"With its 95% interval{how}")
     line(panels[1], x, values := floats(fit.x_min if fit else None for fit in fits), style.BLUE)

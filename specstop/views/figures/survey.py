@@ -40,7 +40,9 @@ def survey_figure(scans: Sequence[ScanResult], default: str | None = None) -> Fi
             ]
         )
     )
-    labels = {i: literal(names[i], 24) + " (default)" * (names[i] == default) for i in chosen}
+    labels = {
+        i: literal(names[i], 24) + (" (default)" if names[i] == default else "") for i in chosen
+    }
     size = max(2, math.ceil(len(positions) / GROUPS))
     x = floats(positions)
     centres = _grouped(x[np.newaxis], size)[0][0]
