@@ -1,10 +1,12 @@
 """What `help()`, `--help`, a repr and a hint show."""
 
 import inspect
+import re
 
 import pytest
 
 import specstop
+from tests.support.planted import spectrum, write_run
 
 
 def test_a_signature_spells_out_the_shared_options():
@@ -29,3 +31,32 @@ def test_a_repr_is_one_short_line(planted):
     result = specstop.scan(planted)
     for shown in (result, result.verdict, result[0]):
         assert len(repr(shown).replace(str(planted), "")) < 80
+
+
+def test_a_path_that_looks_like_a_flag_stays_whole_in_an_error(tmp_path):
+    with pytest.raises(specstop.RunError) as caught:
+        specstop.scan(tmp_path / "my run --old")
+    assert str(tmp_path / "my run --old") in caught.value.message
+
+
+@pytest.mark.parametrize(
+    ("function", "option"),
+    [("scan", "bootstrap"), ("fit", "rule"), ("average", "x_min"), ("matrices", "patience")],
+)
+def test_an_option_of_another_command_is_an_error(function, option, planted):
+    with pytest.raises(specstop.OptionError, match=option):
+        getattr(specstop, function)(planted, **{option: 3})
+
+
+def test_scan_and_fit_agree_on_whether_a_matrix_is_frozen(planted, tmp_path):
+    still = write_run(tmp_path, dict.fromkeys(range(1, 5), spectrum(2.5, 0.1, 32)))
+    for function in (specstop.scan, specstop.fit):
+        assert (function(still).frozen, function(planted).frozen) == (True, False)
+
+
+def test_every_key_that_the_docs_promise_for_a_scan_is_there(sample, command):
+    page = (sample.parent / "docs" / "cli.md").read_text()
+    listed = page[page.index("scan, report\n") + 13 : page.index("\nfit  ")]
+    listed = re.sub(r"\(.*?\)|; .*|: the verdict.*|skipped +\[.*|scores .*", "", listed)
+    found = set(re.findall(r'"(\w+)":', command("scan", sample, "--json").stdout))
+    assert set(re.findall(r"\w+", listed)) - found == set()

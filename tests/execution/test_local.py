@@ -130,6 +130,12 @@ def test_a_slow_task_is_waited_for_and_its_error_is_raised():
         next(results)
 
 
-def test_numpys_blas_is_found_so_that_its_threads_can_be_limited():
-    code = "import numpy, threadpoolctl; print(threadpoolctl.threadpool_info())"
-    assert "blas" in subprocess.check_output([sys.executable, "-c", code], text=True)
+def test_a_scan_limits_the_threads_of_numpys_blas_without_torch(planted):
+    code = """
+import os, sys
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "2"
+import specstop, threadpoolctl
+seen = lambda *_: print(*{pool["num_threads"] for pool in threadpoolctl.threadpool_info()})
+specstop.fit(sys.argv[1], at=1, progress=seen)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code, planted], text=True) == "1\n"

@@ -55,8 +55,14 @@ def test_a_number_is_read_whole_or_refused(counts, spell, pattern):
     steps = sorted(500 * count for count in counts)
     try:
         assert positions([pattern.format(spell(step)) for step in steps]) == steps
-    except RunError as error:
-        assert "more than one way" in error.message
+    except RunError:
+        assert spell not in SPELLINGS[:3], "plain and comma-grouped digits have one reading"
+
+
+@pytest.mark.parametrize("spell", [*SPELLINGS[:8], *SPELLINGS[9:]])
+def test_each_usual_spelling_of_a_number_is_read(spell):
+    steps = [500, 1000, 2500, 12_000]
+    assert positions([f"step_{spell(step)}.pt" for step in steps]) == steps
 
 
 def test_the_common_abbreviations_are_read():
