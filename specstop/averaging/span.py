@@ -47,7 +47,7 @@ def choose_span(replay: Replay, times: Sequence[float], end: float | None = None
         span = _ending_at(min(end, last), loss, curve)
         span = replace(span, end=end, reason=f"You gave its end. {span.reason}")
     elif decision.code == "memorising":
-        span = _after_memorising(last, loss, curve, label(loss.stopped_at))
+        span = _after_memorising(last, loss, curve, label(loss.sign.time if loss.sign else 0))
     elif decision.code == "diverged" and decision.not_after is not None:
         before = [time for time in times if time <= decision.not_after + EPSILON]
         span = _ending_at(before[-1] if before else decision.not_after, loss, curve)
@@ -68,7 +68,10 @@ def members_of(span: Span, times: Sequence[float]) -> list[float]:
 
 
 def _after_memorising(last: float, loss: LossRule, curve: LossCurve, when: str) -> Span:
-    stop, reason = min(last, loss.stopped_at), f"The model is memorising its data by {when}."
+    stop, reason = (
+        min(last, loss.sign.time if loss.sign else last),
+        f"The model is memorising its data by {when}.",
+    )
     if any(_memorised(stop, loss, curve)[:1]):
         return Span(0, stop, "memorising", f"{reason} {FROM_THE_START} It ends there.")
     if curve.level > RISEN * curve.lowest:  # it went on, and may have diverged

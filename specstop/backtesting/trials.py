@@ -15,7 +15,8 @@ from specstop.run.run import Run
 
 MODES = ("hindsight", "live")
 TRIED = tuple(name for name in RULES if not rule_class(name).needs.validation)
-METHODS = (*TRIED, *BASELINES)
+WITH_METRIC = "auto+metric"  # the default rule, where it may see the validation metric
+METHODS = (*TRIED, WITH_METRIC, *BASELINES)
 CAP = 0.25
 MARGIN = 0.05  # by which a regret must differ from the last checkpoint's to help or to harm
 
@@ -55,7 +56,7 @@ class Summary:
 
 
 def trials(whole: Run, run: FinishedRun, settings: Settings) -> list[Trial]:
-    """The rules are tried blind to the metric, and as if every checkpoint were on disk."""
+    """Each rule is tried without the metric, and `auto` with it too. No checkpoint is missing."""
     saves = tuple(replace(save, location=None) for save in whole.checked)
     blind, target = replace(whole, saves=saves, metric=None), next(iter(whole.spectra), None)
     found = []
@@ -64,11 +65,25 @@ def trials(whole: Run, run: FinishedRun, settings: Settings) -> list[Trial]:
         for name in TRIED:
             verdict = replay.verdict(name)
             found.append(_trial(name, mode, run, _choice(verdict, run), verdict.status))
+        seeing = Replay(
+            replace(settings, rule="auto"), target, mode == "live", blind=mode == "live"
+        )
+        verdict = _first_stop(seeing, replace(blind, metric=whole.metric), mode == "live")
+        found.append(_trial(WITH_METRIC, mode, run, _choice(verdict, run), verdict.status))
         for name, baseline in BASELINES.items():
             choice = baseline(run, settings.patience)
             stops = Status.CONTINUE if choice and choice[1] is None else Status.STOP
             found.append(_trial(name, mode, run, choice, stops if choice else Status.INCONCLUSIVE))
     return found
+
+
+def _first_stop(replay: Replay, run: Run, live: bool) -> Verdict:
+    """Live, the checkpoint to keep is chosen by the evaluations up to the stop."""
+    verdict = replay.catch_up(run).verdict()
+    if live and run.metric and verdict.known_at is not None:
+        seen = replace(run, metric=run.metric.until(run.clock.time(verdict.known_at)))
+        verdict = replace(verdict, position=replay.catch_up(seen).verdict().position)
+    return verdict
 
 
 def _choice(verdict: Verdict, run: FinishedRun) -> Choice | None:

@@ -119,16 +119,13 @@ class _Follower:
 
     def _news(self, head: FitResult, replay: Replay) -> Iterator[ScanResult]:
         # The Trainer writes its state only with a save, so there the weights are merely elsewhere.
-        unsaved = not (self.run.saves or self.run.record.source.endswith(STATE))
+        elsewhere = self.run.record.source.endswith(STATE) or self._reader.location.is_file()
+        must_wait = not (self.run.saves or elsewhere) and replay.rule.needs.reads_weights
         for _ in replay.advance(as_judged(self.run, self._reader.options)):
             result = scan_result(head, replay)
             for warning in result.warnings:
                 self.notify(warning)
-            if (
-                result.verdict.reason_code == "memorising"
-                and unsaved
-                and replay.rule.needs.reads_weights
-            ):
+            if must_wait and result.verdict.should_stop and not result.verdict.is_lost:
                 self.notify(f"{result.verdict.reason} Waiting for the job to save a checkpoint.")
             elif self._is_news(replay.timeline.spectra) or result.verdict.should_stop:
                 yield result

@@ -115,7 +115,10 @@ def encode_record(record: TrainingRecord, start: int = 0) -> dict[str, Any]:
     """The rows from `start` on, which replace any that were written from there."""
     rows = record.rows[start:]
     columns = np.where(np.isfinite(rows), rows, None).T.tolist()  # type: ignore[call-overload]
-    about = {key: getattr(record, key) for key in ("planned", "finished", "source", "columns")}
+    about = {
+        key: getattr(record, key)
+        for key in ("planned", "finished", "source", "columns", "shuffled")
+    }
     entries = dict(zip(RECORD_KEYS, columns, strict=True))
     return {"format": FORMAT, "version": VERSION, "record": {"start": start, **about, **entries}}
 
@@ -132,4 +135,5 @@ def decode_record(line: dict[str, Any], before: TrainingRecord, source: object) 
         bool(own["finished"]),
         _typed(own["source"], str),
         {meaning: _typed(name, str) for meaning, name in own["columns"].items()},
+        bool(own.get("shuffled")),
     )

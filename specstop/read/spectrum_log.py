@@ -119,7 +119,10 @@ class SpectrumLog:
         """Append what the log lacks of a training record."""
         if self._file and len(record):
             shared, old = record.shared_with(self.record), self.record
-            if shared < max(len(record), len(old)) or record.finished != old.finished:
+            if shared < max(len(record), len(old)) or (record.finished, record.shuffled) != (
+                old.finished,
+                old.shuffled,
+            ):
                 self._write([encode_record(record, shared)])
                 self.record = record
 

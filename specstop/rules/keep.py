@@ -20,8 +20,8 @@ def to_verdict(decision: Decision, rule: str, timeline: Timeline) -> Verdict:
     keep, cautions, kept_by = None, decision.cautions, decision.rule or rule
     # A stop is acted on now, with all that is known. Any other verdict is of its own moment.
     now = math.inf if decision.stops else timeline.now
-    if decision.by_validation and timeline.run.metric:
-        keep = best_by_metric(timeline.run.metric.until(now), _choices(timeline))
+    if decision.by_validation and timeline.whole_metric:
+        keep = best_by_metric(timeline.whole_metric.until(now), _choices(timeline))
         kept_by = "validation" if keep else kept_by
     if keep is None and decision.keep is not None:
         keep, remarks = _nearest(decision, timeline)
@@ -39,6 +39,7 @@ def to_verdict(decision: Decision, rule: str, timeline: Timeline) -> Verdict:
         kept_by=kept_by if keep else None,
         checkpoint=keep.location if keep else None,
         advice=decision.advice,
+        label=decision.label,
     )
 
 
@@ -76,7 +77,9 @@ def _nearest(decision: Decision, timeline: Timeline) -> tuple[Save, tuple[str, .
     if keep.time > end + EPSILON:
         remark = "No checkpoint from before then is on disk, and this is the earliest."
         return keep, (f"The run was at its best near {timeline.clock.label(wanted)}. {remark}",)
-    if decision.stops and abs(first_choice.time - wanted) < abs(keep.time - wanted) - EPSILON:
+    if (decision.stops or decision.label) and abs(first_choice.time - wanted) < abs(
+        keep.time - wanted
+    ) - EPSILON:
         label = timeline.clock.label(first_choice.time)
         return keep, (f"The first choice, {label}, is not on disk. This is the nearest that is.",)
     return keep, ()

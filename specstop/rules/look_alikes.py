@@ -1,4 +1,7 @@
-"""Other causes of a drop in the loss where an epoch begins. Any of them rules out a stop."""
+"""Other causes of a drop in the loss where an epoch begins. Any of them rules out the sign.
+
+A log cannot show every cause: see `TrainingRecord.shuffled`.
+"""
 
 import math
 
@@ -8,11 +11,10 @@ from specstop.rules.sawtooth import Sawtooth
 from specstop.run.clock import EPSILON
 from specstop.spectral.spectrum import Floats
 
-ROUGHER, SOMEWHAT_ROUGHER = 2.2, 1.5  # an epoch's first entries, against its last
-REPEATS, FAINTLY_REPEATS = 0.5, 0.15  # the correlation of an epoch's changes with the last one's
+ROUGHER = 2.2  # an epoch's first entries, against its last
+REPEATS = 0.5  # the correlation of an epoch's changes with the last one's
 SIGMAS = 2.0  # standard errors of that correlation
 RATE_CUT = 0.3
-CYCLES = (2, 3, 4)  # in an epoch, as when batches are grouped by length
 LEAST_LEFT = 0.02  # of the drop, once a possible cause is allowed for
 EXPLANATIONS = {
     "running_mean": "the loss looks like a running mean that starts again in each epoch",
@@ -24,26 +26,15 @@ EXPLANATIONS = {
 }
 
 
-def in_entries(epochs: Floats, losses: Floats, drop: float, narrow: bool) -> str | None:
-    """A cause that shows in the noise of the entries. After a `narrow` pass, a hint is enough."""
+def in_entries(epochs: Floats, losses: Floats, drop: float) -> str | None:
+    """A cause that shows in the noise of the entries."""
     if not (noise := _noise(epochs, losses, drop)):
         return None
     at, changes = noise
     within = at - np.ceil(at - EPSILON) + 1
-    if _calming(within, changes) > (SOMEWHAT_ROUGHER if narrow else ROUGHER):
+    if _calming(within, changes) > ROUGHER:
         return "running_mean"
-    sigmas = 1 if narrow else SIGMAS
-    return "fixed_order" if _repeats(epochs, at, changes, REPEATS, sigmas) else None
-
-
-def in_whole_run(epochs: Floats, losses: Floats, drop: float) -> str | None:
-    """A fixed order that dropout or augmentation blurs, so that only many entries show it."""
-    if not (noise := _noise(epochs, losses, drop)):
-        return None
-    at, changes = noise
-    if changes[1:] @ changes[:-1] > 0:  # a smooth bend that the trend missed, not ups and downs
-        return None
-    return "fixed_order" if _repeats(epochs, at, changes, FAINTLY_REPEATS, SIGMAS) else None
+    return "fixed_order" if _repeats(epochs, at, changes) else None
 
 
 def _noise(epochs: Floats, losses: Floats, drop: float) -> tuple[Floats, Floats] | None:
@@ -76,8 +67,8 @@ def _size(changes: Floats) -> float:
     return float(np.sqrt(np.mean(changes**2)))
 
 
-def _repeats(epochs: Floats, at: Floats, changes: Floats, least: float, sigmas: float) -> bool:
-    """Whether the changes correlate over `least` with those one epoch earlier, beyond chance."""
+def _repeats(epochs: Floats, at: Floats, changes: Floats) -> bool:
+    """Whether the changes correlate with those one epoch earlier, beyond chance."""
     spacing = np.median(np.diff(epochs))
     earlier = np.searchsorted(at, at - 1 - spacing / 2)
     paired = np.abs(at[earlier] - (at - 1)) <= spacing / 2
@@ -85,7 +76,7 @@ def _repeats(epochs: Floats, at: Floats, changes: Floats, least: float, sigmas: 
     if len(now) < 4 or not (scale := _size(now) * _size(then)):
         return False
     correlation = float(np.mean(now * then)) / scale
-    return correlation > least and correlation * math.sqrt(len(now)) > sigmas
+    return correlation > REPEATS and correlation * math.sqrt(len(now)) > SIGMAS
 
 
 def in_bins(sawtooth: Sawtooth, rates: Floats) -> str | None:
@@ -99,9 +90,6 @@ def in_bins(sawtooth: Sawtooth, rates: Floats) -> str | None:
     cuts = {at for at in sawtooth.boundaries if _is_cut(sawtooth, rates, at, drop)}
     if not survives(cuts) or not all(survives(cuts | {at}) for at in _suspects(sawtooth)):
         return "rate_cut" if cuts else "one_event"
-    for count in CYCLES:
-        if sawtooth.resolves(count) and sawtooth.fit(cycles=count)[0] < drop / 2:
-            return "fixed_order"
     last = np.floor(sawtooth.ends + EPSILON) > np.floor(sawtooth.starts + EPSILON)
     return None if sawtooth.fit(rows=~last)[0] > drop / 2 else "last_batch"
 

@@ -3,9 +3,10 @@
 import math
 from dataclasses import replace
 from statistics import median
+from typing import NamedTuple
 
 from specstop.rules.look_alikes import EXPLANATIONS
-from specstop.rules.loss_curve import SMOOTHED
+from specstop.rules.loss_curve import FALLEN, SMOOTHED
 from specstop.rules.memorising import FIRST_TEST, LEAST_DROP, MemorisingTest, MemorisingTests
 from specstop.rules.rule import LATEST, Decision, Plan, Rule
 from specstop.rules.timeline import Timeline
@@ -14,10 +15,16 @@ from specstop.run.run import Needs
 
 BLOWN_UP = 10.0  # times the loss at the start
 RISEN = 1.15  # times the lowest loss
-FALLEN = 0.9  # times the loss at the start
-GROWN = 1.5  # times the loss at the start, which it never fell from
 NEAR_ZERO = 0.02  # times the loss at the start
-USE_VALIDATION = "Decide by a validation metric, with --rule validation."
+LOG_OFTEN = "Log the training loss ten times an epoch: for the Trainer, lower logging_steps."
+USE_VALIDATION = "Name a validation metric with --metric, such as a reward."
+
+
+class Finding(NamedTuple):
+    """A stop that the loss called for, and when."""
+
+    decision: Decision
+    time: float
 
 
 class LossRule(Rule):
@@ -29,8 +36,8 @@ class LossRule(Rule):
         super().__init__(timeline)
         self._curve = timeline.curve
         self._tests = MemorisingTests(self._curve)
-        self._stop: Decision | None = None
-        self.stopped_at = math.inf  # the time at which the loss first called for a stop
+        self.sign: Finding | None = None  # of memorising, where it first showed
+        self.lost: Finding | None = None
 
     @property
     def tests(self) -> list[MemorisingTest]:
@@ -38,43 +45,42 @@ class LossRule(Rule):
 
     @property
     def urgent(self) -> bool:
-        return self._stop is not None
+        return bool(self.sign or self.lost)
 
     def on_loss(self) -> None:
-        if len(self._curve.times) >= SMOOTHED and not self._not_a_fit():
+        if len(self._curve.times) >= SMOOTHED and not self._curve.not_a_fit:
             self._tests.update()
-        if not self._stop and (stop := self._diverged() or self._memorising()):
-            self._stop, self.stopped_at = stop, self._curve.now
+        if not self.lost and (stop := self._diverged()):
+            self.lost = Finding(stop, self._curve.now)
+        if not (self.sign or self.lost) and (stop := self._memorising()):
+            self.sign = Finding(stop, self._curve.now)
 
     def why_idle(self, plan: Plan) -> str | None:
         if plan.epochs <= FIRST_TEST:
             return "memorising shows only after two epochs"
         if plan.checks < 2:
             return f"there is no check before the end; set a lower {plan.checks_setting}"
-        if plan.losses < 2 * plan.epochs < math.inf or plan.losses < 8:
-            return f"the loss must be logged ten times an epoch; set a lower {plan.losses_setting}"
+        if plan.steps < 2 * plan.epochs < math.inf or plan.steps < 8:
+            return "an epoch has too few steps to show memorising"
         return None
 
     def may_keep(self) -> list[float]:
+        if found := self.sign or self.lost:
+            return [] if found.decision.keep is None else [found.decision.keep]
         curve = self._curve
-        if self._stop or not curve.times:
-            return [self._stop.keep] if self._stop and self._stop.keep is not None else []
-        times = [curve.lowest_at, curve.last_value_at]
-        if (done := curve.epochs[-1]) >= 1:
-            times += [curve.time_of(epoch) for epoch in _keepable(done)]
-        return times
+        return [curve.lowest_at, curve.last_value_at] if curve.times else []
 
     def decide(self) -> Decision:
-        return self._latched_stop() or self.weights_not_finite() or self._no_stop()
+        if found := self.sign or self.lost:
+            return self.dated(found)
+        return self.weights_not_finite() or self.without_finding()
 
-    def _latched_stop(self) -> Decision | None:
+    def dated(self, found: Finding) -> Decision:
+        """Where the checkpoints of its time are gone, the loss alone says when it was known."""
         seen = self.timeline.saves
-        if self._stop and seen and seen[0].time > 1.5 * self.stopped_at:
-            # The checkpoints of that time are gone, so the loss alone dates the stop.
-            return replace(
-                self._stop, known_at=self.timeline.clock.position(self.stopped_at, up=True)
-            )
-        return self._stop
+        if seen and seen[0].time > 1.5 * found.time:
+            return replace(found.decision, known_at=self.timeline.clock.position(found.time, True))
+        return found.decision
 
     def _memorising(self) -> Decision | None:
         if not (self.tests and (test := self.tests[-1]).positive):
@@ -83,9 +89,7 @@ class LossRule(Rule):
             f"The model is memorising its data: by epoch {test.passes:g}, the training loss drops "
             f"{test.figure} each time an epoch begins."
         )
-        keep = self._curve.time_of(epoch_to_keep(test.passes))
-        end = self._curve.time_of(math.ceil(test.passes) - 1)
-        return Decision(Status.STOP, "memorising", reason, "", keep, end, figure=test.figure)
+        return Decision(Status.STOP, "memorising", reason, keep=test.time, figure=test.figure)
 
     def _diverged(self) -> Decision | None:
         curve = self._curve
@@ -106,24 +110,15 @@ class LossRule(Rule):
         reason = f"The training has diverged: its loss stays at {figure} times its start."
         return Decision(Status.STOP, "diverged", reason, "", best, best, figure=figure)
 
-    def _not_a_fit(self) -> tuple[str, str] | None:
-        """The code and the reason, if the loss does not measure how well the model fits."""
-        curve = self._curve
-        if curve.negative:
-            return "loss_negative", "The training loss goes below 0"
-        if not curve.times:
-            return "loss_not_a_fit", "The training loss is always 0 or NaN"
-        if curve.lowest >= FALLEN * curve.first and curve.level > GROWN * curve.first:
-            return "loss_not_a_fit", "The training loss has grown from its start"
-        return None
-
-    def _no_stop(self) -> Decision:
+    def without_finding(self) -> Decision:
         curve = self._curve
         if not curve.count:
             reason = "There is no record of the training loss."
             advice = "Pass the trainer's log with --metrics FILE."
+            if source := self.timeline.run.record.source:
+                reason, advice = f"{source} has no training loss.", LOG_OFTEN
             return Decision(Status.INCONCLUSIVE, "no_training_record", reason, advice)
-        if odd := self._not_a_fit():
+        if odd := curve.not_a_fit:
             reason = f"{odd[1]}, as it may in RL or a GAN. Such a loss gives no verdict."
             return Decision(Status.INCONCLUSIVE, odd[0], reason, USE_VALIDATION)
         decision = self._tested() if self.tests and not self._tests.too_coarse else self._untested()
@@ -158,7 +153,7 @@ class LossRule(Rule):
             code, advice = "passes_unknown", "Log the epoch too, or pass --steps-per-epoch N."
             reason = "The training loss has no epochs, so memorising cannot be seen."
         elif epochs >= FIRST_TEST:
-            code, advice = "too_few_entries", "Log the training loss ten times an epoch."
+            code, advice = "too_few_entries", LOG_OFTEN
             reason = "The training loss is logged too seldom within an epoch to show memorising."
         else:
             code, advice = "too_few_passes", "Decide by a validation metric, or train for longer."
@@ -170,16 +165,6 @@ class LossRule(Rule):
         if fall is not None and abs(fall) >= 5e-4:
             reason += f" Of late the loss has {'fallen' if fall > 0 else 'risen'} {abs(fall):.1%}."
         return Decision(status, code, reason, advice, keep)
-
-
-def epoch_to_keep(shown_at: float) -> int:
-    """The last epoch before the two that showed the drop. Stopping after one is too soon."""
-    return max(2, math.ceil(shown_at) - 2)
-
-
-def _keepable(done: float) -> range:
-    """The epochs so far that a later stop for memorising may keep."""
-    return range(min(epoch_to_keep(max(done, FIRST_TEST)), math.floor(done)), math.floor(done) + 1)
 
 
 RULE = LossRule

@@ -12,6 +12,8 @@ from specstop.run.record import LOSS, PASSES, RATE, STEP
 from specstop.spectral.spectrum import Floats
 
 BINS_AN_EPOCH, BIN_GROWTH = 16, 1.03  # a bin also ends when the step count has grown by 3%
+FALLEN = 0.9  # times the loss at the start
+GROWN = 1.5  # times the loss at the start, which it never fell from
 SMOOTHED = 5  # the fewest bins in a smoothed level
 GAP_ENTRIES, GAP_SHARE = 8, 0.05  # a gap is long from this many entries and this share of the run
 
@@ -98,13 +100,6 @@ class LossCurve:
         rows = rows[np.isfinite(rows[:, LOSS])]
         return rows[:, PASSES], rows[:, LOSS]
 
-    def time_of(self, epoch: float) -> float:
-        """The time at which so many epochs are done, which may lie a little ahead."""
-        near = min(max(1, bisect_left(self.epochs, epoch)), len(self.epochs) - 1)
-        width = self.epochs[near] - self.epochs[near - 1]
-        pace = (self.times[near] - self.times[near - 1]) / width if width > 0 else 0
-        return self.times[near] + (epoch - self.epochs[near]) * pace
-
     def mean(self, clock: list[float], start: float, end: float) -> float:
         """The mean loss between two readings of `times` or of `epochs`."""
         first, last = (bisect_right(clock, at + EPSILON) for at in (start, end))
@@ -112,6 +107,17 @@ class LossCurve:
         last = max(last, first + 1)
         widths = np.diff(clock[first:last], prepend=clock[first - 1] if first else 0)
         return float(np.average(self.losses[first:last], weights=widths + EPSILON))
+
+    @property
+    def not_a_fit(self) -> tuple[str, str] | None:
+        """The code and the reason, if the loss does not measure how well the model fits."""
+        if self.negative:
+            return "loss_negative", "The training loss goes below 0"
+        if not self.times:
+            return "loss_not_a_fit", "The training loss is always 0 or NaN"
+        if self.lowest >= FALLEN * self.first and self.level > GROWN * self.first:
+            return "loss_not_a_fit", "The training loss has grown from its start"
+        return None
 
     @property
     def fall(self) -> float | None:

@@ -19,9 +19,7 @@ FIRST_TEST = 2.0  # epochs
 LEAST_DROP, EARLY_DROP, SHARE_OF_FALL = 0.03, 0.4, 0.5
 SIGMAS, MORE_TESTS = 3.15, 1.5
 BINS, FEWEST_BINS, WIDEST_BIN = 20, 6, 0.51
-NARROW = 1.5  # a drop under this many times its threshold passes narrowly
 ENTRIES = 20_000  # the most that are searched for a look-alike
-FIRST_FALL = 0.1  # epochs, in which the loss falls too steeply to show its noise
 
 
 @dataclass(frozen=True)
@@ -88,7 +86,6 @@ class MemorisingTests:
             other = "rising"
         elif drop > limit:
             entries = curve.entries(starts[0], ENTRIES)
-            other = look_alikes.in_entries(*entries, drop, narrow=drop < NARROW * limit)
+            other = look_alikes.in_entries(*entries, drop)
             other = other or look_alikes.in_bins(sawtooth, np.array(curve.rates[first:])[wide])
-            other = other or look_alikes.in_whole_run(*curve.entries(FIRST_FALL, ENTRIES), drop)
         return MemorisingTest(curve.now, t, -math.expm1(-drop), error, -math.expm1(-limit), other)

@@ -14,6 +14,7 @@ from specstop.rules.rule import Decision, Rule
 from specstop.rules.timeline import Timeline
 from specstop.rules.verdict import Verdict
 from specstop.run.clock import EPSILON
+from specstop.run.metric import SAME
 from specstop.run.restarts import only_grew
 from specstop.run.run import Run, Save
 
@@ -24,8 +25,9 @@ class Replay:
     """Follows a run as it grows, and starts again if an earlier part of it changes.
 
     It runs the rule of its settings, those in `also`, and those that they use, on the spectra
-    of `target`. With `live`, a rule's first stop is final. Otherwise a rule that revises its stops
-    is asked only at the end.
+    of `target`. With `live`, every rule is asked at each moment. Otherwise one that revises its
+    stops is asked only at the end. A stop that the rest of the run proves wrong does not count,
+    unless the replay is `blind` to that rest, as a job would have been.
     """
 
     def __init__(
@@ -34,9 +36,10 @@ class Replay:
         target: Target | None = None,
         live: bool = False,
         also: Iterable[str] = (),
+        blind: bool = False,
     ) -> None:
         self._settings, self._target, self._live = settings, target, live
-        self._names = (settings.rule, *also)
+        self._names, self._blind = (settings.rule, *also), blind
         self._start(Run())
 
     def _start(self, run: Run) -> None:
@@ -44,7 +47,7 @@ class Replay:
         self._rules: dict[str, Rule] = {}  # each after those that it uses
         self.rule, *_ = [self._build(name) for name in self._names]
         self._stops: dict[str, Decision] = {}
-        self._rows = 0  # of the training record, that have been fed
+        self._rows = self._evaluations = 0  # that have been fed
         self._longest_gap = 0.0  # between two checkpoints
 
     def _build(self, name: str) -> Rule:
@@ -71,12 +74,14 @@ class Replay:
             self._start(run)
         timeline, record = self.timeline, run.record
         timeline.run = run
+        self._stops = {name: stop for name, stop in self._stops.items() if self._holds(name, stop)}
         for save in run.checked[len(timeline.saves) + len(timeline.not_finite) :]:
             if save.finite:
                 yield from self._feed_losses(until=save.time)
             self._feed_save(save)
             self._ask(save.time)
             yield
+        yield from self._feed_evaluations()
         if self._rows < len(record) and (
             record.finished or self._is_overdue(record.times(run.clock.unit)[-1])
         ):
@@ -85,11 +90,22 @@ class Replay:
             if record.finished:
                 self._ask(timeline.now, with_weights=False)
                 yield
-        # An evaluation may follow the last logged loss, or be all there is.
-        for time in run.metric.times.tolist() if run.metric and not run.checked else ():
-            if time > timeline.now:
-                self._ask(time, with_weights=False)
+
+    def _feed_evaluations(self) -> Iterator[None]:
+        """Those for which there is no checkpoint to wait."""
+        timeline, run = self.timeline, self.timeline.run
+        times = run.metric.times[self._evaluations :].tolist() if run.metric else []
+        for time in times:
+            if time > (timeline.saves[-1].time + SAME if timeline.saves else -math.inf):
+                if not (run.record.finished or self._is_overdue(times[-1])):
+                    return
+                yield from self._feed_losses(until=time)
+                self._ask(max(time, timeline.now), with_weights=False)
                 yield
+            self._evaluations += 1
+
+    def _holds(self, name: str, stop: Decision) -> bool:
+        return self._blind or not self._rules[name].withdraws(stop)
 
     def _feed_save(self, save: Save) -> None:
         timeline = self.timeline
@@ -130,7 +146,7 @@ class Replay:
             due = with_weights or not rule.needs.weights
             if due and name not in self._stops and (self._live or not rule.revises):
                 decision = self.decision(name)
-                if decision.stops:
+                if decision.stops and self._holds(name, decision):
                     self._stops[name] = decision
 
     def catch_up(self, run: Run) -> "Replay":

@@ -29,6 +29,7 @@ class Decision:
     cautions: tuple[str, ...] = ()
     figure: Measurement | None = None
     rule: str | None = None  # that chose what to keep, if it is another than the one asked
+    label: str = ""  # the answer in a word or two, where its status does not say it
     by_validation: bool = False  # keep the metric's best checkpoint instead, if there is one
 
     @property
@@ -38,14 +39,14 @@ class Decision:
 
 @dataclass(frozen=True)
 class Plan:
-    """What a trainer's settings will give over the whole run, and the names of two of them."""
+    """What a trainer's settings will give over the whole run, and the name of one of them."""
 
     checks: float  # times that the rule is asked
     epochs: float
-    losses: float  # logged values of the training loss
+    steps: float
     evaluations: float
     checks_setting: str
-    losses_setting: str
+    shuffled: bool  # each epoch is a fresh shuffle of the same data
 
 
 class Rule(ABC):
@@ -77,6 +78,10 @@ class Rule(ABC):
     @abstractmethod
     def why_idle(self, plan: Plan) -> str | None:
         """What to change, if under this plan it could never give a stop in time."""
+
+    def withdraws(self, stop: Decision) -> bool:
+        """Whether what the run has shown since proves this stop of its own wrong."""
+        return False
 
     def may_keep(self) -> list[float]:
         """The past times that a later stop may name, so that they can be kept from rotation."""

@@ -16,16 +16,8 @@ class Sawtooth:
         self.starts, self.ends = starts, ends
         self._logs = np.log(losses + 0.05 * losses.mean())  # a loss near 0 must not dominate
         x = np.log((starts + ends) / 2 / ends[-1])
-        self._design = np.column_stack([self._saw(1), x**0, x, x**2])
-
-    def _saw(self, cycles: int) -> Floats:
-        """Each bin's mean of a ramp that falls back by 1 so many times an epoch."""
-        starts, ends = cycles * self.starts, cycles * self.ends
-        return (_area(ends) - _area(starts)) / (ends - starts)
-
-    def resolves(self, cycles: int) -> bool:
-        """Whether the bins are narrow enough to show so many cycles an epoch."""
-        return bool(np.median(self.ends - self.starts) < 1 / (2 * cycles))
+        ramp = (_area(ends) - _area(starts)) / (ends - starts)  # falls back by 1 at each epoch
+        self._design = np.column_stack([ramp, x**0, x, x**2])
 
     @property
     def boundaries(self) -> range:
@@ -39,15 +31,12 @@ class Sawtooth:
             self._logs[at : at + 2].mean() - self._logs[max(0, at - 2) : max(1, at)].mean()
         )
 
-    def fit(
-        self, free: Iterable[int] = (), rows: np.ndarray | None = None, cycles: int = 0
-    ) -> tuple[float, float]:
+    def fit(self, free: Iterable[int] = (), rows: np.ndarray | None = None) -> tuple[float, float]:
         """The drop in ln(loss) and its standard error.
 
-        Each `free` boundary gets a drop of its own, and `cycles` adds a quicker sawtooth.
+        Each `free` boundary gets a drop of its own.
         """
         after = [((self.ends - at) / (self.ends - self.starts)).clip(0, 1) for at in free]
-        after += [self._saw(cycles)] if cycles else []
         design, logs = np.column_stack([self._design, *after]), self._logs
         if rows is not None:
             design, logs = design[rows], logs[rows]

@@ -19,7 +19,16 @@ class Timeline:
         self.curve = LossCurve(run.clock.unit)
 
     @property
+    def whole_metric(self) -> Metric | None:
+        """All that is known of the metric, unless it is a loss that does not measure the fit."""
+        metric = self.run.metric
+        if metric and metric.assumed and "loss" in metric.name:
+            no_fit = self.curve.times and self.curve.not_a_fit
+            return None if no_fit or (metric.until(self.now).values < 0).any() else metric
+        return metric
+
+    @property
     def metric(self) -> Metric | None:
         """The validation metric so far, once it has a value."""
-        metric = self.run.metric and self.run.metric.until(self.now)
+        metric = self.whole_metric and self.whole_metric.until(self.now)
         return metric if metric and np.isfinite(metric.values).any() else None

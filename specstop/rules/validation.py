@@ -1,15 +1,8 @@
-"""Stop when the validation metric has stopped improving. Also what `auto` reads in that metric."""
-
-import numpy as np
+"""Stop when the validation metric has stopped improving."""
 
 from specstop.rules.rule import LATEST, Decision, Plan, Rule
-from specstop.rules.timeline import Timeline
-from specstop.rules.verdict import Measurement, Status
-from specstop.run.metric import Metric
+from specstop.rules.verdict import Status
 from specstop.run.run import Needs
-
-IMPROVING = 0.005  # the share that the latest evaluations must gain on the earlier ones
-WORSENING = 0.02  # the share by which the latest must be off the best, for a caution
 
 
 class ValidationRule(Rule):
@@ -41,31 +34,6 @@ class ValidationRule(Rule):
             keep=LATEST,
             by_validation=True,
         )
-
-
-def improvement(metric: Metric) -> Measurement | None:
-    """What the latest evaluations have gained, if that is clear and has not been lost again."""
-    costs = metric.costs(metric.values)
-    if len(costs) < 2 or not np.isfinite(costs[-1]):
-        return None
-    recent = min(len(costs) - 1, max(2, len(costs) // 4))
-    before, best = costs[:-recent].min(), costs[-recent:].min()
-    scale = abs(before if np.isfinite(before) else best) or 1.0
-    gain = min(1.0, float(before - best) / scale)
-    holds = costs[-1] - best <= IMPROVING * scale or costs[-1] < (before + best) / 2
-    return Measurement("validation_gain", gain, IMPROVING) if gain > IMPROVING and holds else None
-
-
-def worsening(metric: Metric, timeline: Timeline) -> tuple[str, ...]:
-    """A caution, if the latest evaluation is clearly off the best."""
-    best, latest = metric.values[metric.best], metric.values[-1]
-    if abs(latest - best) <= WORSENING * abs(best):
-        return ()
-    when = timeline.clock.label(metric.times[metric.best])
-    return (
-        f"{metric.name} has worsened from {best:.4g} at {when} to {latest:.4g}. "
-        "Only --rule validation ends a job for that.",
-    )
 
 
 RULE = ValidationRule

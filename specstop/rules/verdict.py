@@ -44,6 +44,7 @@ class Verdict:
     kept_by: str | None = None  # the rule that chose the checkpoint, or "validation"
     checkpoint: str | None = field(default=None, compare=False)  # opens from any directory
     advice: str = ""  # what to do about an inconclusive verdict
+    label: str = ""  # the answer in a word or two, where its status does not say it
 
     def __repr__(self) -> str:
         return f"<Verdict: {self.summary()}>"
@@ -55,6 +56,11 @@ class Verdict:
     @property
     def should_stop(self) -> bool:
         return self.status is Status.STOP
+
+    @property
+    def is_lost(self) -> bool:
+        """The training has diverged, so nothing that it does from now on is of use."""
+        return self.reason_code == "diverged"
 
     def as_plain(self) -> dict[str, Any]:
         """Only values that JSON and torch's restricted loader take."""

@@ -29,6 +29,7 @@ class Metric:
     times: Floats
     values: Floats
     source: str = ""
+    assumed: bool = False  # the user did not name it to specstop
 
     @property
     def goal(self) -> str:
@@ -67,6 +68,7 @@ class Metric:
         return {
             "name": self.name,
             "higher_is_better": self.higher_is_better,
+            "assumed": self.assumed,
             "times": self.times.tolist(),
             "values": values,
         }
@@ -74,7 +76,13 @@ class Metric:
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Metric":
         times, values = np.array([plain["times"], plain["values"]], dtype=np.float64)
-        return cls(plain["name"], plain["higher_is_better"], times, values)
+        return cls(
+            plain["name"],
+            plain["higher_is_better"],
+            times,
+            values,
+            assumed=plain.get("assumed", False),
+        )
 
     def agrees_with(self, other: "Metric") -> bool:
         return (

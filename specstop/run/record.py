@@ -21,6 +21,9 @@ class TrainingRecord:
     finished: bool = False
     source: str = ""
     columns: dict[str, str] = field(default_factory=dict)  # the log's name for each meaning
+    # A callback saw that each epoch is a fresh shuffle of the same data. Only then is a drop of
+    # the loss at each new epoch sure to come from memorising, and not from the data's order.
+    shuffled: bool = False
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -144,6 +144,8 @@ def only_grew(old: Run, new: Run, target: Target | None) -> bool:
     ours, theirs = (run.spectra.get(target, ()) if target else () for run in (old, new))
     if (old.clock, bool(old.checked)) != (new.clock, bool(new.checked)):
         return False
+    if len(old.record) and old.record.shuffled != new.record.shuffled:
+        return False
     if new.checked[: len(old.checked)] != old.checked or theirs[: len(ours)] != ours:
         return False
     seen, shared = old.checked[-1].time if old.checked else 0, new.record.shared_with(old.record)

@@ -37,7 +37,7 @@ def verdict_lines(result: ScanResult) -> list[str]:
 
 
 def verdict_document(found: Verdict) -> Document:
-    return (attributes_of(found, "window", "cautions", "checkpoint", "advice") or {}) | {
+    return (attributes_of(found, "window", "cautions", "checkpoint", "advice", "label") or {}) | {
         "figure": attributes_of(found.figure)
     }
 
@@ -50,6 +50,7 @@ def status_word(result: ScanResult) -> str:
 def headline(result: ScanResult, with_path: bool = True) -> str:
     """The verdict and the one checkpoint to keep."""
     verdict, word = result.verdict, status_word(result).upper()
+    word = verdict.label.upper() or word
     if verdict.position is None:
         return f"{word}; INCONCLUSIVE." if word == "FINISHED" else f"{word}."
     keep = f"{result.unit} {verdict.position}"
@@ -57,7 +58,8 @@ def headline(result: ScanResult, with_path: bool = True) -> str:
         last = result[-1].position if len(result) else None
         of = f" of {last}" if last is not None and last > verdict.position else ""
         keep = f"{path} ({keep}{of})"
-    return f"{word}. {'Keep' if word in ('STOP', 'FINISHED') else 'The best so far is'} {keep}."
+    settled = verdict.should_stop or result.finished or verdict.label
+    return f"{word}. {'Keep' if settled else 'The best so far is'} {keep}."
 
 
 def explanation(result: ScanResult) -> list[str]:
@@ -149,7 +151,7 @@ def _about_choice(result: ScanResult) -> list[str]:
         row
         and (found := row.indicator)
         and kept_by_spectrum(result.verdict)
-        and result.verdict.reason_code != "diverged"
+        and not result.verdict.is_lost
     ):
         among = f"{result.unit}s {span(*result.window)}" if result.window else "the run"
         lines.append(
@@ -198,7 +200,7 @@ def _next_step(result: ScanResult) -> list[str]:
 
 def closing_line(verdict: Verdict, unit: str) -> str:
     """The answer in one line, for a trainer's log."""
-    answer = "stop" if verdict.should_stop else "no stop"
+    answer = "stop" if verdict.should_stop else verdict.label or "no stop"
     if verdict.position is not None:
         answer += f"; keep {verdict.path or f'{unit} {verdict.position} (not saved)'}"
     return f"{answer}. {verdict.reason}"

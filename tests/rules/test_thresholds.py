@@ -7,7 +7,7 @@ import specstop
 from specstop.rules import look_alikes
 from specstop.rules.loss import LossRule
 from specstop.rules.sawtooth import Sawtooth
-from specstop.rules.validation import improvement
+from specstop.rules.stalling import improvement
 from specstop.run.metric import Metric
 from tests.support.planted import losses, paper_run, replay, settling, spectrum, write_run
 
