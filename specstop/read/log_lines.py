@@ -26,7 +26,7 @@ def encode(reading: Reading) -> dict[str, Any]:
         "version": VERSION,
         "path": reading.path,
         "position": at.position,
-        **asdict(reading.counters),
+        **{k: v for k, v in asdict(reading.counters).items() if v or k != "batches"},
         "numbered": reading.numbered,
         "matrix": target and {name: getattr(target, name) for name in TARGET_KEYS},
         "default": reading.default,
@@ -90,6 +90,7 @@ def decode(line: dict[str, Any], source: object) -> Reading:
         _typed(line["number"], int, None),
         bool(line["from_zero"]),
         bool(line["by_step"]),
+        _typed(line.get("batches"), int, None),
     )
     sample = np.array(line["sample"], dtype=np.float64) if target and line.get("sample") else None
     return Reading(
@@ -115,10 +116,8 @@ def encode_record(record: TrainingRecord, start: int = 0) -> dict[str, Any]:
     """The rows from `start` on, which replace any that were written from there."""
     rows = record.rows[start:]
     columns = np.where(np.isfinite(rows), rows, None).T.tolist()  # type: ignore[call-overload]
-    about = {
-        key: getattr(record, key)
-        for key in ("planned", "finished", "source", "columns", "shuffled")
-    }
+    about = {key: getattr(record, key) for key in ("planned", "finished", "source", "columns")}
+    about |= {"shuffled": True} if record.shuffled else {}
     entries = dict(zip(RECORD_KEYS, columns, strict=True))
     return {"format": FORMAT, "version": VERSION, "record": {"start": start, **about, **entries}}
 

@@ -13,6 +13,7 @@ from specstop.read.checkpoint_source import CheckpointSource
 from specstop.read.checkpoints.discovery import NoCheckpointsError
 from specstop.read.checkpoints.kept import copies_in
 from specstop.read.checkpoints.numbering import from_name
+from specstop.read.logs import lightning_state
 from specstop.read.logs.beside import without_weights
 from specstop.read.logs.files import is_trainers_log
 from specstop.read.logs.meanings import NoSuchColumnError
@@ -38,6 +39,7 @@ class Reader:
         self.trainer_logs = TrainerLogs(options.logs)
         self._first_choice = self.source
         self._without_matrix = CheckpointSource(self.location, Request(no_matrix=True), options)
+        self._stored: dict[tuple[str, str], lightning_state.LightningState] = {}
         self._logged: tuple[object, Run] = None, Run()  # what the logs gave, and for which files
 
     def poll(self, growing: bool = False) -> Run:
@@ -114,7 +116,11 @@ class Reader:
             note = f"The weights are left out, and the trainer's log decides: {error.message}"
             run = replace(run, warnings=(*run.warnings, note))
         run = self._with_logs(run, files, growing)
-        if len(run.record) or (run.record.source and needs.validation):
+        if (
+            len(run.record)
+            or (run.record.source and needs.validation)
+            or (run.metric and needs.reads_validation)
+        ):
             return self._with_disk(run)
         if absent and run.record.source and not growing:
             flags = [flag("loss_column", value=name) for name in self.trainer_logs.loss_like[:3]]
@@ -131,6 +137,9 @@ class Reader:
         self.trainer_logs.set_files(files, growing)
         if (inputs := (self.trainer_logs.groups, run.saves)) != self._logged[0]:
             record, unit, notes = self.trainer_logs.record(run)
+            stored = self._lightning_state(run) if files else lightning_state.LightningState()
+            record = replace(record, shuffled=record.shuffled or stored.shuffled)
+            self.trainer_logs.chosen = stored.chosen
             dated = run if run.checked else replace(run, clock=Clock(unit))
             metric, curves = self._metric(dated, notes, growing)
             found = Run(clock=dated.clock, record=record, metric=metric, curves=curves)
@@ -144,6 +153,14 @@ class Reader:
             curves=found.curves,
             warnings=found.warnings + run.warnings,
         )
+
+    def _lightning_state(self, run: Run) -> lightning_state.LightningState:
+        last = next((save.reading for save in run.checked[::-1] if save.finite), None)
+        if not (last and last.path.endswith(".ckpt") and self.source.listing):
+            return lightning_state.LightningState()
+        if (key := (last.path, last.version)) not in self._stored:
+            self._stored = {key: lightning_state.read(self.locate(last.path))}
+        return self._stored[key]
 
     def _metric(
         self, run: Run, notes: list[str], growing: bool

@@ -93,8 +93,10 @@ class LogSource(Source):
         seen = len(self._logged())
         if not self.log.read(self.location).readings:
             raise NoCheckpointsError(
-                f"{self.location} is a spectrum log with no checkpoints in it.",
-                "fill it with `specstop scan RUN --log FILE`.",
+                f"{self.location} has no checkpoints in it."
+                if len(self.log.record)
+                else f"{self.location} is empty.",
+                "give the run's folder, or a log that has been written to.",
             )
         if not self.options.read.signature() and not seen:  # take those of the latest line
             self._read_options = self.log.readings[-1].options

@@ -6,7 +6,7 @@ Lightning's epoch 0 is the time 1.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
@@ -26,6 +26,7 @@ class Counters:
     number: int | None = None
     from_zero: bool = False  # the epoch is the index of the one just run, as in Lightning
     by_step: bool = False  # the name counts steps, whatever epoch the loop was in
+    batches: int | None = field(default=None, compare=False)  # where several make a step
 
     def __bool__(self) -> bool:
         return (self.epoch, self.step, self.number) != (None, None, None)
@@ -46,6 +47,7 @@ class Position:
     time: float  # completed epochs or steps
     epoch: float | None
     step: int | None
+    batches: int | None = None
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,7 @@ def arrange(all_counters: Sequence[Counters]) -> tuple[str, list[Position], bool
             (position or 0) + from_zero,
             position if unit == "epoch" else counters.epoch,
             position if unit == "step" else counters.step,
+            counters.batches,
         )
         for counters, position in zip(all_counters, positions, strict=True)
     ]

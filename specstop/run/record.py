@@ -40,3 +40,8 @@ class TrainingRecord:
 
     def continued(self, start: int, rows: Floats) -> "TrainingRecord":
         return replace(self, rows=np.concatenate([self.rows[:start], rows]))
+
+    def at_pace(self, steps_an_epoch: float) -> "TrainingRecord":
+        rows = self.rows.copy()
+        rows[:, PASSES] = rows[:, STEP] / steps_an_epoch
+        return replace(self, rows=rows)

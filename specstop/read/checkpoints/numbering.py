@@ -44,9 +44,19 @@ EPOCH_KEYS = (
 )
 STEP_KEYS = (
     "trainer_state.global_step",
-    *("global_step", "global_steps", "step", "iter_num", "iteration", "iter", "num_updates"),
+    *(
+        "global_step",
+        "global_steps",
+        "step",
+        "step_count",
+        "iter_num",
+        "iteration",
+        "iter",
+        "num_updates",
+    ),
     *("optimizer_history.num_updates", "train_state.step", "meta.iter"),
 )
+BATCH_KEYS = ("iter_num", "iteration", "iter", "batches", "batch_count", "micro_step")
 
 
 def stem(name: str) -> str:
@@ -133,6 +143,7 @@ def completed(counters: Counters, numbers: Mapping[str, float]) -> Counters:
             counters = Counters(step=number)
         elif epoch is not None and abs(epoch - number) <= 1:
             counters = Counters(epoch=number)
+    own, batches = counters.step or step, int(max(numbers.get(key, 0) for key in BATCH_KEYS))
     lightning = "pytorch-lightning_version" in numbers and counters.epoch in (None, epoch)
     return Counters(
         epoch if counters.epoch is None else counters.epoch,
@@ -142,4 +153,5 @@ def completed(counters: Counters, numbers: Mapping[str, float]) -> Counters:
         by_step=counters.epoch is None
         and counters.step is not None
         and EPOCH_KEYS[0] not in numbers,
+        batches=batches if own and batches >= 1.5 * own else None,
     )

@@ -8,8 +8,10 @@ import numpy as np
 
 from specstop.errors import MetricsError
 from specstop.hints import flag, say
-from specstop.read.logs.meanings import higher_is_better
+from specstop.options import LogOptions
+from specstop.read.logs.meanings import goal_of, higher_is_better
 from specstop.read.logs.metrics_log import MetricsLog
+from specstop.read.logs.table import RankedBy
 from specstop.run.clock import Position
 from specstop.run.metric import Metric, Series
 from specstop.run.record import TrainingRecord
@@ -36,8 +38,9 @@ class Alignment:
         self.source, self._pace = log.table.source, steps_per_epoch
         loss = log.table.columns.get(log.used.get("loss", ""))
         self._trained = loss.rows if loss else np.array([], dtype=np.int64)
+        self._batches = self._batches_to_a_step() if has_steps else 1
         self._shift = self._steps_count_from_zero() if has_steps else 0
-        self._steps, epochs = log.steps + self._shift, log.epochs
+        self._steps, epochs = (log.steps + self._shift) / self._batches, log.epochs
         known = epochs[~np.isnan(epochs)]
         self._whole = bool(known.size) and bool((known % 1 == 0).all())
         self._offset = self._epoch_offset(known) if self._whole else 0
@@ -45,12 +48,21 @@ class Alignment:
         self._knots = self._fit_passes()
         self._match_checkpoints()
 
+    def _batches_to_a_step(self) -> float:
+        """Over 1 if the checkpoints hold both counts, and the log ends nearer to their batches."""
+        last, end = self._positions[-1] if self._positions else None, np.nanmax(self.log.steps)
+        if not (last and last.step and last.batches) or end**2 <= last.step * last.batches:
+            return 1
+        pace = last.batches / last.step
+        self.notes.append(f"{self.source} counts batches: {pace:.3g} to a step of the checkpoints.")
+        return pace
+
     def _steps_count_from_zero(self) -> int:
         """Lightning logs a step before it counts it, and saves after."""
         steps, epochs = self.log.steps, self.log.epochs
         if (epochs % 1 > 0).any() or self.log.table.planned:
             return 0
-        saved = [at.step for at in self._positions if at.step is not None]
+        saved = [at.step * self._batches for at in self._positions if at.step is not None]
         at = np.concatenate([steps[c.rows] for c in self.log.table.columns.values()] or [steps])
         if lead := np.isin(at + 1, saved).sum() - np.isin(at, saved).sum():
             return int(lead > 0)
@@ -156,7 +168,9 @@ class Alignment:
         steps, passes = self._steps[rows], self._epochs[rows]
         if self._whole and not (np.diff(passes) > 0).all():  # several to an epoch
             passes = _spread(passes) if np.isnan(steps).all() else np.full_like(passes, np.nan)
-        if self._pace and not np.isnan(steps).all():
+        if self._pace and "epoch" not in self.log.used and not np.isnan(passes).any():
+            steps = passes * self._pace  # these rows count epochs under the name of the step
+        elif self._pace and not np.isnan(steps).all():
             passes = steps / self._pace
         elif self._knots:
             passes = np.where(np.isnan(passes), _along(steps, *self._knots), passes)
@@ -194,10 +208,13 @@ class Alignment:
         steps, passes, values = self._clocks(name)
         return Series(passes if self.unit == "epoch" else steps, values, passes)
 
-    def metric(self, name: str, goal: str | None) -> Metric:
+    def metric(self, name: str, options: LogOptions, chosen: RankedBy | None = None) -> Metric:
         series = self.series(name)
+        higher = higher_is_better(
+            name, goal_of(name, options.metric_goal, chosen or self.log.table.chosen)
+        )
         values = np.where(np.isfinite(series.values), series.values, np.nan)
-        return Metric(name, higher_is_better(name, goal), series.times, values, self.source)
+        return Metric(name, higher, series.times, values, self.source, assumed=not options.metric)
 
     def record(self) -> TrainingRecord:
         """Raises if the log has a training loss that cannot be used."""
@@ -214,7 +231,9 @@ class Alignment:
                 own = clock[log.column(log.used["loss"]).rows]
                 rates = np.r_[np.nan, known][np.searchsorted(clock[at], own, side="right")]
             rows = np.column_stack([steps, passes, losses, rates])
-        return TrainingRecord(rows, table.planned, table.finished, self.source, log.used)
+        return TrainingRecord(
+            rows, table.planned, table.finished, self.source, log.used, table.shuffled
+        )
 
     def drawn(self, metric: str) -> dict[str, Series]:
         """The curves that a figure shows beside a metric."""

@@ -7,12 +7,13 @@ from specstop.spectral.spectrum import Floats
 
 
 def rename_columns(table: Table) -> None:
-    """fairseq's and LLaMA-Factory's own names."""
+    """fairseq's, LLaMA-Factory's and our own names."""
     columns = table.columns
     for name in {"train_num_updates", "valid_num_updates"} & columns.keys():
         table.add("num_updates", columns.pop(name))
     if "update" in columns and "num_updates" in columns:  # the epoch, with its fraction
         columns["epoch"] = columns.pop("update")
+    table.shuffled |= "specstop_shuffled" in columns  # the Lightning callback's
     if "total_steps" in columns and "current_steps" in columns:
         planned = columns.pop("total_steps").values[-1]
         if 0 < planned < 2**63:
@@ -26,6 +27,10 @@ def drop_trainer_summary(table: Table, step: str | None) -> None:
         table.columns[name].rows if name in table.columns else np.empty(0, int)
         for name in ("train_runtime", "total_flos", "train_loss")
     )
+    # With include_num_input_tokens_seen, every row has the runtime.
+    for name, column in table.columns.items():
+        if name == "loss" or name.startswith("eval_"):
+            runtime = runtime[np.isin(runtime, mean) | ~np.isin(runtime, column.rows)]
     if not (closing := np.r_[runtime, flos[np.isin(flos, mean)]]).size:
         return
     steps, rows = table.dense(step), np.arange(table.size)

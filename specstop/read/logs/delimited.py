@@ -14,6 +14,7 @@ import numpy as np
 from specstop.read.logs.meanings import is_position, meaning_of
 from specstop.read.logs.numerals import read_cells
 from specstop.read.logs.table import (
+    KEY_COLUMNS,
     SPLIT_COLUMNS,
     SPLITS,
     Column,
@@ -88,6 +89,7 @@ class _Cells:
         self._odd: dict[tuple[str, int], list[tuple[int, str]]] = defaultdict(list)
         self.renamed = False  # by a new header part-way
         self._splits: dict[str, list[RowNumbers]] = defaultdict(list)
+        self._runs: set[str] = set()
 
     @property
     def _clock_columns(self) -> list[int]:
@@ -129,8 +131,24 @@ class _Cells:
                 clock_columns = self._clock_columns
         store()
 
+    def _spread(self, columns: list[tuple[str, ...]]) -> list[tuple[str, tuple[str, ...]]]:
+        """The columns by name. A long table, with a row for each value, gains one for each key."""
+        named = list(zip(self._names, columns, strict=True))
+        own = dict(named)
+        keys = next((own[name] for name in KEY_COLUMNS if name in own), None)
+        if keys is None or "value" not in own:
+            return named
+        self._runs.update(own.get("run_id") or own.get("run_uuid") or ())
+        if len(self._runs) > 1:
+            raise ValueError(f"it holds {len(self._runs)} runs; export one alone")
+        pairs = list(zip(map(plain_name, keys), own["value"], strict=True))
+        return named + [
+            (name, tuple(value if key == name else "" for key, value in pairs))
+            for name in dict(pairs)
+        ]
+
     def _store(self, columns: list[tuple[str, ...]], lines: RowNumbers) -> None:
-        for index, (name, cells) in enumerate(zip(self._names, columns, strict=True)):
+        for index, (name, cells) in enumerate(self._spread(columns)):
             if not name:
                 continue
             if name in SPLIT_COLUMNS:
@@ -138,7 +156,7 @@ class _Cells:
                 for split in set(words.tolist()) - {""}:
                     self._splits[split].append(lines[words == split])
                 continue
-            rows, texts = lines, cells
+            rows, texts, index = lines, cells, min(index, len(columns))
             if "" in cells:
                 texts = tuple(filter(None, cells))
                 rows = lines[list(map(bool, cells))] if texts else lines[:0]

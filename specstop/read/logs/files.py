@@ -12,6 +12,7 @@ from typing import IO
 from specstop.errors import CheckpointError, MetricsError
 from specstop.options import LogOptions
 from specstop.read.checkpoints.numbering import SUFFIX
+from specstop.read.limits import INDEX_BYTES
 from specstop.read.logs import delimited, events, json_lines, trainer_state
 from specstop.read.logs.meanings import is_position
 from specstop.read.logs.table import Table, plain_name
@@ -55,7 +56,10 @@ def is_trainers_log(location: Location) -> bool:
         start = file.read(512)
         text = start.decode(json.detect_encoding(start), "replace")
         events = re.fullmatch(EVENTS, location.name) or EVENTS_MARK in start
-        return bool(events or (text and "\0" not in text and not SUFFIX.search(location.name)))
+        named = TEXT_FILES.fullmatch(location.name)
+        return bool(
+            events or named or (text and "\0" not in text and not SUFFIX.search(location.name))
+        )
     return False
 
 
@@ -97,17 +101,32 @@ def by_kind(entries: Iterable[FileInfo]) -> list[list[FileInfo]]:
     return [*filter(None, (*groups, [e for e in ordered if kind_of(e.name) is None]))]
 
 
+def _is_one_document(start: str) -> bool:
+    """Whether JSON text is a Trainer's state, and not a line for each entry."""
+    first, _, rest = start.strip().partition("\n")
+    if rest and first.startswith("{") and first.rstrip().endswith("}"):
+        return False
+    return bool(re.match(r"\[\s*[{\]]|\{\s*\n", first + "\n" + rest)) or '"log_history"' in start
+
+
 def _parse(source: str, lines: Iterator[str], options: LogOptions, growing: bool) -> Table:
     """Its first lines tell the format."""
-    head = list(islice(lines, 500))
+    head = list(islice(lines := _without_nul(lines), 500))
     start, lines = "".join(head).lstrip(), chain(head, lines)
     clocks = [plain_name(name or "") or "-" for name in (options.step_column, options.epoch_column)]
-    if re.match(r"\[\s*[{\]]|\{\s*\n", start) or '"log_history"' in start:
+    if _is_one_document(start):
         return trainer_state.read(source, json.loads("".join(lines)), options.columns)
     if re.search(r'(^|\| )\{\s*"', start, re.MULTILINE):
         return json_lines.read(source, lines, options.columns)
     whole = takewhile(lambda line: line.endswith("\n"), lines) if growing else lines
     return delimited.read(source, whole, options.columns, clocks)
+
+
+def _without_nul(lines: Iterator[str]) -> Iterator[str]:
+    for number, line in enumerate(lines, 1):
+        if "\0" in line.rstrip("\0"):  # at the very end, they only pad a write that was cut short
+            raise ValueError(f"line {number} holds NUL bytes, as after a crash; take that line out")
+        yield line.rstrip("\0")
 
 
 class LogFile:
@@ -133,9 +152,17 @@ class LogFile:
 
     def _whole(self, file: IO[bytes], growing: bool) -> Table:
         file.seek(0)
-        start, self._table = file.read(64), None
-        if re.fullmatch(EVENTS, self._location.name) or EVENTS_MARK in start:
+        start, self._table = file.read(HEAD_BYTES), None
+        if re.fullmatch(EVENTS, self._location.name) or EVENTS_MARK in start[:64]:
             return events.read(self._location)
+        head = start.decode(json.detect_encoding(start), "replace")
+        if not head.strip():
+            raise ValueError("it is empty")
+        if _is_one_document(head) and (size := file.seek(0, io.SEEK_END)) > INDEX_BYTES:
+            raise MetricsError(
+                f"{self._location} has {size:,} bytes, past the limit of {INDEX_BYTES:,} for JSON.",
+                "write its log_history as JSON Lines or CSV, which have no limit.",
+            )
         file.seek(0)
         data = file.read() if growing else b""
         stream = io.BytesIO(data) if growing else file

@@ -1,6 +1,7 @@
-"""JSON Lines: the logs of LLaMA-Factory, fairseq, mmengine and Detectron2, or a loop's own."""
+"""JSON Lines: from LLaMA-Factory, ms-swift, fairseq, mmengine and Detectron2; a loop's own."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -26,4 +27,7 @@ def _entries(lines: Iterable[str]) -> Iterator[dict[str, Any]]:
             if start or not line.endswith("\n"):  # other output, or a line still being written
                 continue
             raise ValueError(f"line {number} is not JSON") from None
-        yield entry
+        if found := re.fullmatch(r"(\d+)/(\d+)", str(entry.get("global_step/max_steps"))):
+            entry |= {"current_steps": found[1], "total_steps": found[2]}  # ms-swift
+        if "log_history" not in entry:  # a closing line that repeats the others
+            yield entry

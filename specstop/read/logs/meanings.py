@@ -7,7 +7,7 @@ import numpy as np
 
 from specstop.errors import MetricsError
 from specstop.hints import flag, say
-from specstop.read.logs.table import Column, Table, plain_name
+from specstop.read.logs.table import Column, RankedBy, Table, plain_name
 
 _VALID = "(?:val|valid|validation|eval|dev)"
 MEANINGS = {
@@ -18,6 +18,7 @@ MEANINGS = {
 }
 OURS = {"loss": "specstop_train_loss", "lr": "specstop_learning_rate"}  # the Lightning callback's
 VALIDATION_LOSSES = (rf"{_VALID}_?loss(_epoch)?|loss_{_VALID}", rf"{_VALID}_\w+_loss")
+VALIDATION_REWARD = rf"{_VALID}_reward(_mean)?"  # in RL, where the loss does not measure the fit
 VALIDATION_ACCURACY = rf"{_VALID}_?acc(uracy)?(_epoch)?|acc(uracy)?_{_VALID}"
 # Names that count only in a log that has none of the above.
 SECOND_CHOICES = {
@@ -54,6 +55,8 @@ def find(table: Table, meaning: str, given: str | None) -> str | None:
     """The column for one of MEANINGS. `given` is the user's word for it, or "none"."""
     if given and plain_name(given) == "none":
         return None
+    if given and plain_name(given) == "value" and _matching(table, MEANINGS[meaning]):
+        given = None  # a long table's values, which its keys have told apart
     if not given and OURS.get(meaning) in table.columns:
         return OURS[meaning]
     names = _matching(table, re.escape(plain_name(given)) if given else MEANINGS[meaning])
@@ -85,10 +88,27 @@ def _best_clock(table: Table, names: list[str]) -> list[str]:
     return names
 
 
-def find_metric(table: Table, given: str | None) -> str | None:
+def find_metric(table: Table, given: str | None, chosen: RankedBy | None = None) -> str | None:
+    """The column that the user named here, or else to the trainer, or else a usual one."""
     word = re.escape(plain_name(given or ""))
-    patterns = (word, f"val_{word}") if given else (*VALIDATION_LOSSES, VALIDATION_ACCURACY)
+    patterns = [word, f"val_{word}"]
+    if not given:
+        patterns = [VALIDATION_REWARD, *VALIDATION_LOSSES, VALIDATION_ACCURACY]
+        if (chosen := chosen or table.chosen) and not is_of_training(chosen.name):
+            own = re.escape(plain_name(chosen.name))
+            at = 1 if "loss" in own else 0  # the Trainer ranks by the loss unless it is told not to
+            patterns[at:at] = [own, f"{own}_epoch"]
     return _only(table, next(filter(None, (_matching(table, p) for p in patterns)), []), "metric")
+
+
+def is_of_training(name: str) -> bool:
+    return bool(meaning_of(plain_name(name))) or plain_name(name).startswith("train")
+
+
+def goal_of(name: str, given: str | None, chosen: RankedBy | None) -> str | None:
+    """Which way is better, where the user has said so here or to the trainer."""
+    is_chosen = chosen and plain_name(chosen.name) in (name, name.removesuffix("_epoch"))
+    return given or (chosen.goal if chosen and is_chosen else None)
 
 
 def _matching(table: Table, pattern: str) -> list[str]:

@@ -160,6 +160,7 @@ def _joined(parts: list[MetricsLog]) -> MetricsLog:
     table = Table(
         ", ".join(part.table.source for part in parts), 0, {}, {}, {}, last.planned, last.finished
     )
+    table.shuffled, table.chosen = last.shuffled, last.chosen
     used: dict[str, str] = {}
     for part in parts:
         used = part.used | used

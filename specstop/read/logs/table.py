@@ -16,6 +16,7 @@ from specstop.spectral.spectrum import Floats
 
 RowNumbers = NDArray[np.integer]
 SPLIT_COLUMNS = ("split", "phase", "mode", "stage", "set", "subset")
+KEY_COLUMNS = ("key", "tag", "metric", "metric_name", "name")  # beside `value`, in a long table
 EXTREMES = ("__MIN", "__MAX")  # Weights & Biases adds these to every column
 SPLITS = {
     **dict.fromkeys(("train", "training", "fit"), "train"),
@@ -31,6 +32,13 @@ class Column(NamedTuple):
     values: Floats
 
 
+class RankedBy(NamedTuple):
+    """The metric by which the user told the trainer to rank checkpoints."""
+
+    name: str
+    goal: str | None
+
+
 @dataclass
 class Table:
     source: str
@@ -40,6 +48,8 @@ class Table:
     splits: dict[str, RowNumbers] = field(default_factory=dict)  # where a row is of one split alone
     planned: int | None = None  # steps
     finished: bool = False
+    shuffled: bool = False  # a callback saw that each epoch is a fresh shuffle
+    chosen: "RankedBy | None" = None
     header: str | None = None  # what to put before further lines, if those can be read alone
 
     @classmethod
@@ -51,6 +61,9 @@ class Table:
         splits: dict[str, list[int]] = {}
         row = -1
         for row, entry in enumerate(entries):
+            if "value" in entry:
+                keys = (entry.get(column) for column in KEY_COLUMNS)
+                entry = {**entry, **{key: entry["value"] for key in keys if type(key) is str}}
             for name, value in entry.items():
                 if type(value) is str and plain_name(name) in SPLIT_COLUMNS:
                     if split := SPLITS.get(value.strip().lower()):

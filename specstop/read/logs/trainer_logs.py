@@ -14,7 +14,7 @@ from specstop.read.logs.alignment import Alignment
 from specstop.read.logs.files import LogFile, by_kind, logs_in
 from specstop.read.logs.meanings import NoSuchColumnError, find_metric
 from specstop.read.logs.metrics_log import MetricsLog
-from specstop.read.logs.table import plain_name
+from specstop.read.logs.table import RankedBy, plain_name
 from specstop.read.storage import FileInfo, Location, cause, locate
 from specstop.run import restarts
 from specstop.run.metric import SAME, Metric, Series
@@ -28,6 +28,7 @@ class TrainerLogs:
     def __init__(self, options: LogOptions) -> None:
         self.options = options
         self.groups: list[list[FileInfo]] = []
+        self.chosen: RankedBy | None = None  # by a ModelCheckpoint, which its log does not show
         self.modified = 0.0  # of the log that gave the record
         self._growing = False
         self._files: dict[Location, LogFile] = {}
@@ -108,7 +109,12 @@ class TrainerLogs:
             name = getattr(options, f"{meaning}_column")
             if (
                 name
-                and plain_name(name) not in ("none", found.columns.get(meaning))
+                and plain_name(name)
+                not in (
+                    "none",
+                    "value" if meaning in found.columns else "",
+                    found.columns.get(meaning),
+                )
                 and not self._growing
             ):
                 raise NoSuchColumnError(
@@ -130,7 +136,7 @@ class TrainerLogs:
         )
         for index, (alignment, group) in enumerate(self.aligned(run, notes)):
             table = alignment.log.table
-            if name := find_metric(table, options.metric):
+            if name := find_metric(table, options.metric, self.chosen):
                 break
             if not index:
                 offered = ", ".join(sorted(table.columns, key=_unlikely)[:15])
@@ -143,7 +149,7 @@ class TrainerLogs:
         else:
             cause = self.first_error or lacking
             raise NoSuchColumnError(cause.message, cause.hint)
-        metric = alignment.metric(name, options.metric_goal)
+        metric = alignment.metric(name, options, self.chosen)
         if np.isnan(metric.values).all():
             raise MetricsError(
                 f"{table.source} has no finite value of {name}.",

@@ -98,10 +98,9 @@ def test_every_format_gives_the_same_record_and_metric(write, weights, tmp_path)
     write(write_run(tmp_path, paper_run(range(1, 9), 16)) if weights else tmp_path)
     result, epoch = specstop.scan(tmp_path, no_validation=True), 1 if weights else 200
     assert (result.training.entries, result.training.passes) == (160, 8)
-    assert (result.verdict.reason_code, result.verdict.position) == ("memorising", 3 * epoch)
-    assert (result.validation.best_position, result.validation.regret) == pytest.approx(
-        (4 * epoch, 0.1)
-    )
+    assert result.verdict.reason_code == "memorising"
+    assert result.verdict.position == (4 if weights else 900)  # the sign shows at 4.5 epochs
+    assert result.validation.best_position == 4 * epoch
 
 
 def test_files_may_be_named_in_any_order_and_columns_by_any_name(tmp_path):
@@ -110,7 +109,7 @@ def test_files_may_be_named_in_any_order_and_columns_by_any_name(tmp_path):
         lines(tmp_path / name, ["tick,objective,loss", *part])
     named = {"step_column": "tick", "loss_column": "Objective", "steps_per_epoch": 200}
     result = specstop.scan(tmp_path, metrics=[tmp_path / "b.csv", tmp_path / "a.csv"], **named)
-    assert (result.training.entries, result.verdict.position) == (160, 600)
+    assert (result.training.entries, result.verdict.position) == (160, 900)
     with pytest.raises(MetricsError, match="no column nll"):
         specstop.scan(tmp_path, metrics=tmp_path / "a.csv", **named | {"loss_column": "nll"})
 

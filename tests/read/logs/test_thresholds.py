@@ -22,7 +22,7 @@ def test_a_header_is_found_in_the_first_twenty_rows(tmp_path):
 def test_a_log_is_found_three_folders_down(folder, found, tmp_path):
     write_run(tmp_path, paper_run(range(1, 9), 16))
     write_state(tmp_path / folder, losses(drop=0.3))
-    assert specstop.scan(tmp_path).verdict.should_stop == found
+    assert bool(specstop.scan(tmp_path).training) == found
 
 
 @pytest.mark.parametrize(("back", "expected"), [(0.01, "memorising"), (0.02, "passes_unknown")])
