@@ -102,12 +102,13 @@ class BaseCallback:
                 output = earlier["folder"] / MEANS / os.path.basename(done["output"])
                 self.averaged = _result(done | {"output": str(output)})
 
-    def _announce(self, plan: Plan, steps: float, saves: bool) -> None:
+    def _announce(self, plan: Plan, saves: bool) -> None:
         """Warn of a set-up in which nothing can be decided, or nothing kept."""
         if not (self._run and self._leads):
             return
         if self._mean:
-            self._mean.planned = plan.epochs if self._run.unit == "epoch" else steps
+            self._mean.planned = plan.epochs if self._run.unit == "epoch" else plan.steps
+        self._run.shuffled = plan.shuffled
         if self._final:
             warn("this job had stopped, and trains no further. Pass stop=False to go on.")
         elif advice := self._run.replay.rule.why_idle(plan):
@@ -119,10 +120,10 @@ class BaseCallback:
         elif self._rotates and URL.match(str(self._copies.folder).replace(":/", "://", 1)):
             warn("checkpoints that are not on a local disk cannot be kept from rotation.")
 
-    def _state(self, with_metrics: bool) -> dict[str, Any]:
+    def _state(self, with_metric: bool) -> dict[str, Any]:
         if self._saved or not self._run:
             return self._saved or {}
-        return self._run.state(with_metrics) | {
+        return self._run.state(with_metric) | {
             "kept": self._copies.state(),
             "stop": self._final.as_plain() if self._final else None,
         }

@@ -27,7 +27,7 @@ from specstop.run.run import Save
 class KeptCopies:
     """Each start of training has a name of its own, and writes only in the folder of that name.
 
-    It deletes nothing else, but for the folder of the start that it continues in the same place.
+    It deletes nothing else, but for those of the starts that it continues in the same place.
     """
 
     def __init__(self, folder: str) -> None:
@@ -35,7 +35,7 @@ class KeptCopies:
         self.own = self.folder / KEPT / self.job
         self.saves: list[KnownSave] = []  # in order of time
         self.roots = [self.folder]  # the save folders in which they may lie
-        self._continued: Path | None = None
+        self._continued: list[str] = []  # killed starts, whose folders go once this one has saved
 
     def state(self) -> dict[str, Any]:
         roots = [str(root.absolute()) for root in self.roots]
@@ -63,9 +63,20 @@ class KeptCopies:
             if manifest:
                 self.saves = manifest["saves"]
                 if root is self.folder and not manifest["ended"]:
-                    self._continued = earlier
+                    self._continued = self._killed_starts(kept["job"], manifest)
                 return manifest | {"folder": earlier}
         return {}
+
+    def _killed_starts(self, job: str, manifest: Mapping[str, Any]) -> list[str]:
+        """That job, those that it continued, and any that resumed it and never got to save."""
+        others = {path.name: read_manifest(path) for path in (self.folder / KEPT).glob("*")}
+        unsaved = [
+            name
+            for name, own in others.items()
+            if job in own.get("continues", ())
+            and (own["last_save"], own["ended"]) == (manifest["last_save"], False)
+        ]
+        return [name for name in others if name in (job, *manifest.get("continues", ()), *unsaved)]
 
     def _adopt_by_name(self, times: Mapping[str, float]) -> None:
         """A state of version 0.1 has paths and no fingerprints."""
@@ -127,7 +138,7 @@ class KeptCopies:
         """Write the manifest, or remove the folder if there is nothing to tell of."""
         if more.get("stop") or any(path.name != MANIFEST for path in self.own.glob("*")):
             manifest = {"saves": self.saves, "last_save": last_save, "ended": ended, **more}
-            write_manifest(self.own, manifest)
+            write_manifest(self.own, manifest | {"continues": self._continued})
         else:
             remove(self.own)
         with suppress(OSError):
@@ -135,9 +146,8 @@ class KeptCopies:
 
     def retire_earlier_start(self) -> None:
         """Once this start has saved, and has copies of its own, those of the last one can go."""
-        if self._continued:
-            remove(self._continued)
-        self._continued = None
+        while self._continued:
+            remove(self.folder / KEPT / self._continued.pop())
 
     def release(self, keep: str | None) -> None:
         """At the end, leave only the copy that is recommended."""

@@ -4,16 +4,17 @@ import math
 import os
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from specstop.live.callback import BaseCallback
+from specstop.live.lightning_saves import SaveFinder, savers, wait_for_saves
 from specstop.live.notices import warn
-from specstop.read.logs.meanings import find, find_metric
-from specstop.read.logs.table import Table, plain_name
+from specstop.live.shuffling import is_fresh_shuffle
+from specstop.read.logs.meanings import find, find_metric, goal_of, is_of_training
+from specstop.read.logs.table import RankedBy, Table, plain_name
 from specstop.rules.loss_curve import BINS_AN_EPOCH
 from specstop.rules.rule import Plan
 
@@ -43,7 +44,7 @@ class SpecstopCallback(BaseCallback, Callback):
     _sum: Any = 0.0  # of the finite losses in the present bin; tensors, so as not to wait for a GPU
     _count: Any = 0
     _batches_without_loss: float = 0
-    _files: dict[str, tuple[int, int, int]]  # Lightning's checkpoints, as they were last seen
+    _saves: SaveFinder
 
     @property
     def state_key(self) -> str:
@@ -51,7 +52,7 @@ class SpecstopCallback(BaseCallback, Callback):
 
     def state_dict(self) -> dict[str, Any]:
         with self._harmless():
-            return self._state(with_metrics=True)
+            return self._state(with_metric=True)
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -63,15 +64,15 @@ class SpecstopCallback(BaseCallback, Callback):
         self._checked_step, self._undecided = trainer.global_step, None
         self._sum = self._count = self._batches_without_loss = 0
         self._leads, self._stop_needs_marker = trainer.is_global_zero, False
-        self._rotates = not any(saver.save_top_k == -1 for saver in _savers(trainer))
+        self._rotates = not any(saver.save_top_k == -1 for saver in savers(trainer))
         unit = "step" if self._every_n_steps else "epoch"
         self._start(pl_module, unit, _folder(trainer), from_zero=True)
         with self._harmless():
-            self._files = _saved_files(trainer)
+            self._saves = SaveFinder(trainer)
             if trainer.global_step:
                 self._resume_trainer(trainer)
             plan = _plan(trainer, self._every_n_steps)
-            self._announce(plan, plan.losses, bool(_savers(trainer)))
+            self._announce(plan, bool(savers(trainer)))
         trainer.should_stop |= self._final is not None
 
     def _resume_trainer(self, trainer: Any) -> None:
@@ -126,9 +127,11 @@ class SpecstopCallback(BaseCallback, Callback):
         with self._harmless():
             run, wanted = self._run, self._options.logs.metric
             if run and run.reads_validation:
-                table = _logged(trainer)
-                if name := find_metric(table, wanted):
-                    run.add_evaluation(name, self._moment[0], table.columns[name].values[0])
+                table, chosen = _logged(trainer), _ranked_by(trainer)
+                if name := find_metric(table, wanted, chosen):
+                    goal = goal_of(name, self._options.logs.metric_goal, chosen)
+                    value = table.columns[name].values[0]
+                    run.add_evaluation(name, self._moment[0], value, goal, assumed=not wanted)
                 elif wanted:
                     run.warn_once(f"the validation logs no {wanted}.")
         self._act(trainer)
@@ -143,7 +146,7 @@ class SpecstopCallback(BaseCallback, Callback):
         self._act(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._find_saves(trainer)
+        self._find_saves(trainer, wait=True)
         if self._stop_needs_marker:
             with self._harmless():
                 self._save_stop(trainer)
@@ -153,16 +156,10 @@ class SpecstopCallback(BaseCallback, Callback):
                 self._run.record = replace(self._run.record, finished=True)
         self._receive(trainer.strategy.broadcast(self._finish()))
 
-    def _find_saves(self, trainer: Any) -> None:
-        """No hook follows a save, and none at all is called under `save_weights_only`.
-
-        So each hook that follows a chance to save looks for a file that is new or rewritten.
-        """
+    def _find_saves(self, trainer: Any, wait: bool = False) -> None:
         with self._harmless():
-            if self._leads:
-                before, self._files = self._files, _saved_files(trainer)
-                if new := [path for path, seen in self._files.items() if before.get(path) != seen]:
-                    self._note_save(Path(new[0]), *self._moment)
+            for path, moment in self._saves.new(trainer, self._moment, wait) if self._leads else ():
+                self._note_save(path, *moment)
 
     def _save_stop(self, trainer: Any) -> None:
         """Unless Lightning has saved these very weights."""
@@ -173,6 +170,7 @@ class SpecstopCallback(BaseCallback, Callback):
         if trainer.strategy.broadcast(os.path.exists(path)):  # another job's
             path = trainer.strategy.broadcast(path.replace(".ckpt", f"-{self._copies.job}.ckpt"))
         trainer.save_checkpoint(path)
+        wait_for_saves(trainer)
         self._note_save(Path(path), time, name, by_trainer=False)
 
     def _note_loss(self, trainer: Any, outputs: Any, index: int) -> None:
@@ -191,7 +189,8 @@ class SpecstopCallback(BaseCallback, Callback):
         rate = float(groups[0].get("lr", math.nan))
         passes = None if stream else trainer.current_epoch + (index + 1) / batches
         self._run.add_loss(mean, trainer.global_step, passes, rate)
-        self._log(trainer, {"specstop/train_loss": mean, "specstop/learning_rate": rate})
+        numbers = {"specstop/train_loss": mean, "specstop/learning_rate": rate}
+        self._log(trainer, numbers | ({"specstop/shuffled": 1.0} if self._run.shuffled else {}))
 
     def _loss(self, trainer: Any, outputs: Any) -> Any:
         """What `training_step` returned or, as under manual optimisation, logged."""
@@ -241,24 +240,14 @@ def _logged(trainer: Any) -> Table:
     return Table.of("Lightning's log", [numbers])
 
 
-def _savers(trainer: Any) -> list[Any]:
-    return [saver for saver in trainer.checkpoint_callbacks if hasattr(saver, "best_k_models")]
+def _ranked_by(trainer: Any) -> RankedBy | None:
+    choices = (RankedBy(saver.monitor, saver.mode) for saver in savers(trainer) if saver.monitor)
+    return next((choice for choice in choices if not is_of_training(choice.name)), None)
 
 
 def _folder(trainer: Any) -> str:
     named = getattr(trainer.checkpoint_callback, "dirpath", None)
     return str(named or os.path.join(trainer.default_root_dir, "checkpoints"))
-
-
-def _saved_files(trainer: Any) -> dict[str, tuple[int, int, int]]:
-    """The files that each ModelCheckpoint may have just written, with last.ckpt at the end."""
-    savers, found = _savers(trainer), {}
-    paths = [path for saver in savers for path in (*saver.best_k_models, saver.best_model_path)]
-    for path in (*paths, *(saver.last_model_path for saver in savers)):
-        with suppress(OSError):
-            stat = os.stat(path)
-            found[path] = stat.st_ino, stat.st_size, stat.st_mtime_ns
-    return found
 
 
 def _pace(trainer: Any) -> float:
@@ -276,4 +265,7 @@ def _plan(trainer: Any, every: int | None) -> Plan:
     steps = min(steps, epochs * pace)
     evaluations = math.inf if trainer.enable_validation else 0
     checks = steps / every if every else epochs
-    return Plan(checks, epochs, steps, evaluations, "every_n_steps", "the batch size")
+    loader = trainer.train_dataloader
+    whole = not trainer.reload_dataloaders_every_n_epochs and is_fresh_shuffle(loader)
+    shuffled = whole and trainer.num_training_batches == len(loader)
+    return Plan(checks, epochs, steps, evaluations, "every_n_steps", shuffled)

@@ -63,6 +63,7 @@ class LiveRun:
         self.record = self._log.record if self._ledger.saves else TrainingRecord()
         self.metric: Metric | None = None
         self.on_disk: list[Save] = []
+        self.shuffled = False  # each epoch is a fresh shuffle, as a callback can see
         self.replay = scan_replay(options.settings, matrix.target, live=True)
         self.decide()
         for message in matrix.warnings:
@@ -97,10 +98,13 @@ class LiveRun:
         values = step, passes, loss, rate
         self._waiting.append([None if value is None else as_float(value) for value in values])
 
-    def add_evaluation(self, name: str, time: float, value: Any) -> None:
-        """It replaces any from this time on."""
-        higher = higher_is_better(name, self.options.logs.metric_goal)
-        known = self.metric or Metric(name, higher, np.empty(0), np.empty(0))
+    def add_evaluation(
+        self, name: str, time: float, value: Any, goal: str | None = None, assumed: bool = False
+    ) -> None:
+        """It replaces any from this time on, and any of another name."""
+        higher = higher_is_better(name, goal or self.options.logs.metric_goal)
+        known = Metric(name, higher, np.empty(0), np.empty(0), assumed=assumed)
+        known = self.metric if self.metric and self.metric.name == name else known
         known, value = known.until(time - 2 * SAME), as_float(value)
         values = np.r_[known.values, value if np.isfinite(value) else np.nan]
         if self.reads_validation:
@@ -159,15 +163,15 @@ class LiveRun:
             rows[:, STEP] = count + (record.rows[kept - 1, STEP] if kept else 0)
         elif pace and own == STEP:
             rows[:, PASSES] = rows[:, STEP] / pace
-        self.record = record.continued(kept, rows)
+        self.record = replace(record.continued(kept, rows), shuffled=self.shuffled)
 
-    def state(self, with_metrics: bool = True) -> dict[str, Any]:
-        """Plain lists and numbers. Without the metrics, for a trainer that stores those itself."""
+    def state(self, with_metric: bool = True) -> dict[str, Any]:
+        """Plain lists and numbers. Without the metric, for a trainer that stores that itself."""
         readings = sorted(self._ledger.readings(), key=lambda reading: reading.counters.key)
         state: dict[str, Any] = {"readings": [encode(reading) for reading in readings]}
-        if with_metrics and len(self.record):
+        if len(self.record):
             state["record"] = encode_record(self.record)
-        if with_metrics and self.metric:
+        if with_metric and self.metric:
             state["validation"] = self.metric.as_plain()
         if self._waiting:
             state["waiting"] = [list(row) for row in self._waiting]

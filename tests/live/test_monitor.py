@@ -107,12 +107,12 @@ def test_no_framework_is_imported_unasked():
 @pytest.mark.parametrize("first", [0, 1])
 def test_one_added_call_gives_it_the_training_loss_through_a_resume(first):
     model = Planted(8, drop=0.4)
-    monitor = specstop.Monitor(model)
+    monitor = specstop.Monitor(model, rule="loss")
     for epoch in range(first, 20):
         for batch in range(8):
             monitor.record(model(torch.ones(2))["loss"])
             if batch == 3:
-                state, monitor = monitor.state_dict(), specstop.Monitor(model)
+                state, monitor = monitor.state_dict(), specstop.Monitor(model, rule="loss")
                 monitor.load_state_dict(json.loads(json.dumps(state)))
         if monitor.update(epoch).should_stop:
             break

@@ -64,14 +64,16 @@ def test_a_moved_run_finds_its_copy_and_none_of_it_is_uploaded(tmp_path):
     assert [*filter_repo_objects(names, ignore_patterns=["_*", "checkpoint-*"])] == []
 
 
-@pytest.mark.parametrize("evaluations", [{"eval_strategy": "epoch"}, {"eval_steps": 4}])
-def test_a_stop_is_saved_where_only_the_best_is(evaluations, tmp_path):
+@pytest.mark.parametrize(
+    ("evaluations", "last"), [({"eval_strategy": "epoch"}, 24), ({"eval_steps": 4}, 16)]
+)
+def test_a_stop_is_saved_where_only_the_best_is(evaluations, last, tmp_path):
     arguments = {"eval_strategy": "steps", "validation": lambda batches: 1 + batches / 100}
     arguments |= {"save_strategy": "best", "metric_for_best_model": "loss"} | evaluations
     callback = transformers.SpecstopCallback()
     trainer = memorising_trainer(tmp_path, callback, **arguments)
-    assert trainer.args.save_strategy == "best" and trainer.state.global_step == 24
-    assert stopped(tmp_path, tmp_path / "checkpoint-24", **arguments)[1] == 24
+    assert trainer.args.save_strategy == "best" and trainer.state.global_step == last
+    assert stopped(tmp_path, tmp_path / f"checkpoint-{last}", **arguments)[1] == last
 
 
 @pytest.mark.parametrize("framework", ["transformers", "lightning"])

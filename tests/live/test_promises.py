@@ -27,16 +27,17 @@ def ours(caught):
     [
         {},
         BY_STEPS,
-        {"logging_steps": 3, "batches": 8},
+        {"logging_steps": 500},
         {"stream": True, "max_steps": 96},
         {"stream": True, "max_steps": 96} | BY_STEPS,
     ],
 )
 def test_a_trainer_keeps_the_checkpoint_and_stops_where_the_replay_does(saving, tmp_path):
-    observer = transformers.SpecstopCallback(stop=False)
+    rule = "loss" if "stream" in saving else "auto"  # a stream is not known to be shuffled
+    observer = transformers.SpecstopCallback(stop=False, rule=rule)
     memorising_trainer(tmp_path / "whole", observer, **saving)
-    replayed = specstop.scan(tmp_path / "whole").verdict
-    callback = transformers.SpecstopCallback()
+    replayed = specstop.scan(tmp_path / "whole", rule=rule).verdict
+    callback = transformers.SpecstopCallback(rule=rule)
     trainer = memorising_trainer(tmp_path / "run", callback, save_total_limit=1, **saving)
     assert callback.verdict.reason_code == replayed.reason_code == "memorising"
     assert batches_in(callback.verdict.path) == batches_in(f"{tmp_path}/whole/{replayed.path}") < 40
@@ -45,7 +46,7 @@ def test_a_trainer_keeps_the_checkpoint_and_stops_where_the_replay_does(saving, 
     assert trainer.state.global_step in (replayed.known_at, 8 * replayed.known_at) and last.exists()
     assert len(list(tmp_path.glob("run/_specstop/*/checkpoint-*"))) <= 1
 
-    requeued = transformers.SpecstopCallback()
+    requeued = transformers.SpecstopCallback(rule=rule)
     with pytest.warns(UserWarning, match="stop=False"):
         again = memorising_trainer(tmp_path / "run", requeued, last, save_total_limit=1, **saving)
     assert int(again.model.batches) == again.state.global_step == trainer.state.global_step
@@ -117,10 +118,8 @@ def test_a_failure_of_ours_warns_once_and_the_training_goes_on(framework, tmp_pa
 
 
 def test_settings_under_which_nothing_can_decide_are_named(tmp_path):
-    with pytest.warns(UserWarning, match="no rule can ever decide.*logging_steps"):
-        memorising_trainer(
-            tmp_path, transformers.SpecstopCallback(), num_train_epochs=4, logging_steps=500
-        )
+    with pytest.warns(UserWarning, match="no rule can ever decide.*two epochs"):
+        memorising_trainer(tmp_path, transformers.SpecstopCallback(), num_train_epochs=2)
     with pytest.warns(UserWarning, match="no rule can ever decide.*every_n_steps"):
         trainers.lightning(tmp_path, lightning.SpecstopCallback(), max_epochs=1)
 
@@ -129,7 +128,7 @@ def test_settings_under_which_nothing_can_decide_are_named(tmp_path):
     ("options", "arguments"),
     [
         ({}, {"saving": {"save_top_k": 1}}),
-        ({}, {"saving": {"save_top_k": 1}, "stream": True, "log_every_n_steps": 1}),
+        ({"rule": "loss"}, {"saving": {"save_top_k": 1}, "stream": True, "log_every_n_steps": 1}),
         ({"every_n_steps": 4}, {"saving": {"every_n_train_steps": 4}}),
         ({}, {"accumulate_grad_batches": 2}),
     ],

@@ -56,8 +56,9 @@ def run_of(spectra, record=None, **settings):
     )
 
 
-def replay(spectra, record=None, metric=None, **settings):
-    run = replace(run_of(spectra, record, **settings), metric=metric)
+def replay(spectra, record=None, metric=None, shuffled=False, **settings):
+    run = run_of(spectra, record, **settings)
+    run = replace(run, metric=metric, record=replace(run.record, shuffled=shuffled))
     return Replay(Settings(**settings), Target(V)).catch_up(run)
 
 

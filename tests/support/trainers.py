@@ -10,7 +10,10 @@ from safetensors.torch import load_file
 
 from tests.support.models import Planted
 
-MEMORISING = {"batches": 8, "drop": 0.4}  # known after 3 epochs, and 2 are kept
+MEMORISING = {
+    "batches": 8,
+    "drop": 0.4,
+}  # the sign shows at 2.25 epochs; the job ends after 3, and keeps 2
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -120,8 +123,11 @@ def lightning(
         **{"max_epochs": 60, "logger": pl.loggers.CSVLogger(folder)} | arguments,
     )
     loaders = [data(batches, stream), *([data(1)] if validation else [])]
+    shuffle = [not stream, False]
     module = type("Module", (Module,), overrides or {})()
-    trainer.fit(module, *map(torch.utils.data.DataLoader, loaders), ckpt_path=resume)
+    trainer.fit(
+        module, *map(torch.utils.data.DataLoader, loaders, (1, 1), shuffle), ckpt_path=resume
+    )
     return trainer
 
 
