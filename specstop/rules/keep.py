@@ -76,7 +76,7 @@ def _nearest(decision: Decision, timeline: Timeline) -> tuple[Save, tuple[str, .
     first_choice = nearest(timeline.saves or saves, wanted, end)
     if keep.time > end + EPSILON:
         remark = "No checkpoint from before then is on disk, and this is the earliest."
-        return keep, (f"The run was at its best near {timeline.clock.label(wanted)}. {remark}",)
+        return keep, (f"The one to keep is near {timeline.clock.label(wanted)}. {remark}",)
     if (decision.stops or decision.label) and abs(first_choice.time - wanted) < abs(
         keep.time - wanted
     ) - EPSILON:

@@ -89,13 +89,15 @@ class LossRule(Rule):
             f"The model is memorising its data: by epoch {test.passes:g}, the training loss drops "
             f"{test.figure} each time an epoch begins."
         )
-        return Decision(Status.STOP, "memorising", reason, keep=test.time, figure=test.figure)
+        return Decision(
+            Status.STOP, "memorising", reason, "", test.time, 1.5 * test.time, figure=test.figure
+        )
 
     def _diverged(self) -> Decision | None:
         curve = self._curve
         if not curve.losses:
             return None
-        sudden = not (curve.had_zero or curve.negative)
+        sudden = len(curve.losses) >= SMOOTHED and not (curve.had_zero or curve.negative)
         sudden = sudden and curve.losses[-1] > NEAR_ZERO * curve.losses[0]
         if curve.long_gap == "nan" or (curve.long_gap and sudden):
             what = "NaN or infinite" if curve.long_gap == "nan" else "0, as the Trainer logs NaN"

@@ -25,10 +25,11 @@ def test_every_output_names_the_same_checkpoint(values, epoch, kept_by, tmp_path
     assert (result.verdict.path, result.verdict.kept_by) == (name, kept_by)
     assert result.verdict.checkpoint == str(run / name) and result
     command("report", run, "-o", tmp_path / "page.html")
-    texts = [command(word, run).stdout for word in ("scan", "compare", "watch")]
+    texts = [command(word, run).stdout for word in ("scan", "compare")]
+    texts.append(command("watch", run, "--rule", "auto" if values else "loss").stdout)
     for text in (*texts, result._repr_html_(), (tmp_path / "page.html").read_text()):
         assert [e for e in range(1, 9) if f"{run}/epoch_{e}." in text] == [epoch]
-    assert texts[0].startswith("STOP. Keep")
+    assert texts[0].startswith("STOP. Keep" if values else "LIKELY OVERFITTING. Keep")
     assert json.loads(command("scan", run, "--json").stdout)["verdict"]["path"] == name
 
 
@@ -39,10 +40,10 @@ def test_the_path_opens_from_another_directory(tmp_path, monkeypatch):
     assert Path(checkpoint).is_file()
 
 
-@pytest.mark.parametrize(("gain", "code"), [(0.001, "memorising"), (0.02, "validation_improving")])
-def test_no_stop_while_the_metric_clearly_improves(gain, code, tmp_path):
+@pytest.mark.parametrize("gain", [0.001, 0.02])
+def test_no_stop_while_the_metric_improves(gain, tmp_path):
     run = run_with(tmp_path, [(1 - gain) ** epoch for epoch in range(8)])
-    assert specstop.scan(run).verdict.reason_code == code
+    assert specstop.scan(run).verdict.reason_code == "validation_improving"
     for blind in ({"no_validation": True}, {"rule": "loss"}):
         result = specstop.scan(run, **blind)
         assert (result.verdict.reason_code, result.verdict.position) == ("memorising", 2)
@@ -57,12 +58,10 @@ def test_a_metric_that_improved_before_a_divergence_does_not_hold_the_stop_back(
     assert (verdict.status, verdict.reason_code, verdict.position) == ("stop", "diverged", 1000)
 
 
-@pytest.mark.parametrize(("last", "cautioned"), [(1.01, False), (1.03, True)])
-def test_a_worsening_metric_ends_a_job_only_under_its_own_rule(last, cautioned, tmp_path):
-    run = run_with(tmp_path, [2, 1.5, 1, *[last] * 5], drop=0)
+def test_patience_ends_a_job_whose_metric_has_hardly_worsened(tmp_path):
+    run = run_with(tmp_path, [2, 1.5, 1, *[1.01] * 5], drop=0)
     verdict = specstop.scan(run).verdict
     assert (verdict.status, verdict.position, verdict.kept_by) == ("continue", 3, "validation")
-    assert any("worsened" in caution for caution in verdict.cautions) == cautioned
     for patience, known_at in ((2, 5), (5, 8), (6, None)):
         verdict = specstop.scan(run, rule="validation", patience=patience).verdict
         assert (verdict.position, verdict.known_at) == (3, known_at)

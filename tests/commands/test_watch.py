@@ -167,20 +167,20 @@ def test_the_trainers_log_is_followed_but_no_job_is_ended_before_it_has_saved(
     tmp_path, monkeypatch
 ):
     rows = [
-        json.dumps({"current_steps": s, "epoch": t, "loss": loss}) + "\n"
+        json.dumps({"current_steps": s, "epoch": t, "loss": loss, "eval_loss": 1 + t}) + "\n"
         for s, t, loss, _ in losses(drop=0.3).tolist()
     ]
     notices, log = [], tmp_path / "trainer_log.jsonl"
     steps = iter(
         [
-            lambda: log.write_text("".join(rows[:30]) + rows[30][:20]),
+            lambda: log.write_text("".join(rows[:2]) + rows[2][:20]),
             lambda: log.write_text("".join(rows[:60])),
             lambda: write_checkpoint(tmp_path, 3, SPECTRA[3]),
         ]
     )
     monkeypatch.setattr("specstop.commands.watch.time.sleep", lambda _: next(steps)())
     verdict = specstop.watch(tmp_path, on_notice=notices.append).verdict
-    assert (verdict.reason_code, verdict.path) == ("memorising", "epoch_3.safetensors")
+    assert (verdict.reason_code, verdict.path) == ("validation_stalled", "epoch_3.safetensors")
     assert any("Waiting for the job to save" in notice for notice in notices)
 
 

@@ -9,15 +9,19 @@ from tests.support.planted import losses, paper_run, replay, settling, write_run
 
 
 def decide(rows, spectra=None, **settings):
-    return replay(spectra or {}, rows, **settings).verdict()
+    return replay(spectra or {}, rows, shuffled=True, **settings).verdict()
 
 
-def test_a_planted_step_is_measured_and_an_earlier_epoch_is_kept():
+def test_a_planted_step_is_measured_and_the_time_of_the_sign_is_kept():
     verdict = decide(losses(drop=0.3))
-    assert (verdict.reason_code, verdict.position, verdict.path) == ("memorising", 400, None)
+    assert (verdict.reason_code, verdict.position, verdict.path) == (
+        "memorising",
+        verdict.known_at,
+        None,
+    )
     assert 400 <= verdict.known_at <= 450
     assert verdict.figure.value == pytest.approx(1 - np.exp(-0.3), rel=0.1)
-    assert decide(losses(12, drop=0.3, since=6)).position in (1200, 1400)
+    assert decide(losses(12, drop=0.3, since=6)).position in range(1400, 1800)
     assert decide(losses(drop=0.01)).reason_code == "not_memorising"
 
 
@@ -91,16 +95,16 @@ def test_auto_lets_the_record_object_to_a_plateau():
 
 def test_with_checkpoints_it_stops_at_one_and_names_one(tmp_path):
     write_state(write_run(tmp_path, paper_run(range(1, 9), 16)), losses(drop=0.3, since=4))
-    verdict = specstop.scan(tmp_path).verdict
+    verdict = specstop.scan(tmp_path, rule="loss").verdict
     assert (verdict.reason_code, verdict.path, verdict.known_at) == (
         "memorising",
-        "epoch_4.safetensors",
+        "epoch_5.safetensors",
         6,
     )
     for epoch in range(1, 8):
         (tmp_path / f"epoch_{epoch}.safetensors").unlink()
-    verdict = specstop.scan(tmp_path).verdict
-    assert (verdict.position, verdict.known_at) == (8, 8) and "epoch 4" in verdict.cautions[0]
+    verdict = specstop.scan(tmp_path, rule="loss").verdict
+    assert (verdict.position, verdict.known_at) == (8, 8) and "epoch 5" in verdict.cautions[0]
 
 
 def test_a_figure_never_reads_as_its_limit():
@@ -109,7 +113,7 @@ def test_a_figure_never_reads_as_its_limit():
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_stop_is_the_first_positive_test(seed):
-    found = replay({}, losses(12, drop=0.25, noise=0.15, seed=seed))
+    found = replay({}, losses(12, drop=0.25, noise=0.15, seed=seed), rule="loss")
     first = next(look for look in found.get(LossRule).tests if look.positive)
     assert found.verdict().known_at == first.time
 

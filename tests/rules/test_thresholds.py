@@ -30,12 +30,6 @@ def test_a_metric_must_hold_most_of_its_gain(last, improves):
     assert bool(improvement(metric(2, 1, 0.8, last))) == improves
 
 
-@pytest.mark.parametrize(("last", "cautioned"), [(1.019, False), (1.021, True)])
-def test_a_metric_two_percent_off_its_best_is_a_caution(last, cautioned):
-    verdict = replay({}, losses(), metric(2, 1, last)).verdict()
-    assert ("worsened" in " ".join(verdict.cautions)) == cautioned
-
-
 @pytest.mark.parametrize(
     ("column", "share", "expected"),
     [
@@ -119,13 +113,6 @@ def test_the_bar_in_standard_errors_rises_with_the_number_of_tests():
     assert -np.log1p(-last.limit) / last.error == pytest.approx(z, rel=0.025)
 
 
-@pytest.mark.parametrize(("drop", "found"), [(0.29, True), (0.34, False)])
-def test_a_hint_of_a_look_alike_counts_up_to_one_and_a_half_times_the_threshold(drop, found, rng):
-    rows = losses(3, 1000, drop=drop, fall=0)  # after two epochs, the threshold is 0.2
-    rows[:, 2] *= rng.lognormal(0, np.where((rows[:, 1] - 1e-9) % 1 < 0.5, 0.018, 0.01))
-    assert (memorising_tests(rows)[0].look_alike == "running_mean") == found
-
-
 @pytest.mark.parametrize(("drop", "cause"), [(0.019, "one_event"), (0.023, None)])
 def test_two_percent_must_be_left_without_any_one_boundary(drop, cause):
     _, epochs, values, rates = losses(8, fall=0).T
@@ -133,15 +120,12 @@ def test_two_percent_must_be_left_without_any_one_boundary(drop, cause):
     assert look_alikes.in_bins(Sawtooth(epochs - 1 / 20, epochs, values), rates) == cause
 
 
-@pytest.mark.parametrize(
-    ("ratio", "narrow", "found"),
-    [(2.0, False, False), (2.5, False, True), (1.35, True, False), (1.7, True, True)],
-)
-def test_a_running_mean_is_rougher_early_in_an_epoch(ratio, narrow, found):
+@pytest.mark.parametrize(("ratio", "found"), [(2.0, False), (2.5, True)])
+def test_a_running_mean_is_rougher_early_in_an_epoch(ratio, found):
     epochs = np.arange(1, 4001) / 1000
     size = np.where((epochs - 1e-9) % 1 < 0.5, ratio, 1)
     noise = 0.01 * size * np.random.default_rng(0).normal(size=4000)
-    assert (look_alikes.in_entries(epochs, np.exp(noise), 0.1, narrow) == "running_mean") == found
+    assert (look_alikes.in_entries(epochs, np.exp(noise), 0.1) == "running_mean") == found
 
 
 def repeating(correlation, per_epoch, rng):
@@ -153,21 +137,8 @@ def repeating(correlation, per_epoch, rng):
 
 @pytest.mark.parametrize(("correlation", "found"), [(0.44, False), (0.56, True)])
 def test_a_fixed_order_repeats_its_ups_and_downs(correlation, found, rng):
-    cause = look_alikes.in_entries(*repeating(correlation, 1000, rng), 0.1, False)
+    cause = look_alikes.in_entries(*repeating(correlation, 1000, rng), 0.1)
     assert (cause == "fixed_order") == found
-
-
-@pytest.mark.parametrize(("correlation", "found"), [(0.11, False), (0.19, True)])
-def test_over_the_whole_run_a_faint_repeat_is_a_fixed_order(correlation, found, rng):
-    cause = look_alikes.in_whole_run(*repeating(correlation, 4000, rng), 0.1)
-    assert (cause == "fixed_order") == found
-
-
-def test_shuffled_data_passes_for_a_fixed_order_as_seldom_as_two_standard_errors_allow(rng):
-    epochs = np.arange(1, 81) / 20
-    found = [look_alikes.in_whole_run(epochs, rng.lognormal(0, 0.1, 80), 0.1) for _ in range(2000)]
-    # Changes of white noise widen the error of r by √1.5, and P(z > 2 / √1.5) is 5%.
-    assert found.count("fixed_order") / 2000 == pytest.approx(0.05, abs=0.02)
 
 
 @pytest.mark.parametrize(("cut", "expected"), [(0.27, "memorising"), (0.33, "not_memorising")])

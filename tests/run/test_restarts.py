@@ -217,6 +217,6 @@ def test_last_weeks_training_log_does_not_end_a_fresh_job(tmp_path, command):
     (log := write_run(tmp_path, paper_run(range(1, 5), 16)) / "metrics.csv").write_text(
         "epoch,loss\n" + rows
     )
-    command("watch", tmp_path, "--timeout", 0.05)
+    command("watch", tmp_path, "--rule", "loss", "--timeout", 0.05)
     os.utime(log, (time.time() - WEEK,) * 2)
-    command("watch", tmp_path, "--timeout", 0.05, status=1)
+    command("watch", tmp_path, "--rule", "loss", "--timeout", 0.05, status=1)
