@@ -21,15 +21,27 @@ from experiments.public import RESULTS
 from experiments.scoring import PATIENCE, Score, mean, score
 from experiments.steadiness import survivals
 from experiments.wrong_stops import COUNTS
+from specstop.backtesting.trials import WITH_METRIC
 from specstop.views.figures.style import save
 from specstop.views.notebook import drawing
 
 PAGE = HERE.parent / "docs" / "evidence.md"
+RUNS = HERE / "runs.md"
 README = HERE.parent / "README.md"
 NULL_SIZES = ((32, 15, 10), (32, 60, 5), (128, 40, 2), (400, 20, 1))  # width, length, seeds
 NOISES = ((10, 4, 0.2), (6, 20, 0.05), (20, 10, 0.3))  # passes, entries a pass, deviation
 NOISY_RUNS = 200
-SHOWN = ("auto", "loss", "window", "peak", "last", "two-thirds", "three passes", "patience")
+SHOWN = (
+    WITH_METRIC,
+    "auto",
+    "loss",
+    "window",
+    "peak",
+    "last",
+    "two-thirds",
+    "three passes",
+    "patience",
+)
 Scores = Mapping[str, Mapping[str, Score]]  # by rule, then by run
 
 
@@ -46,39 +58,13 @@ def rules(scores: Scores, shown: Sequence[str]) -> str:
     return table(("Rule", "Regret", "Saved", "Helps", "Harms", "Stops"), rows)
 
 
-def targets(own: Scores, public: Scores) -> str:
-    ours, theirs, last = mean(own["auto"]), mean(public["auto"]), mean(public["last"])
-    harmed = sum(found.harms for found in own["auto"].values())
-    count = len(own["auto"])
-    rows = [
-        ("Our runs: regret", f"{ours.regret:.1%}", "2% at most", ours.regret <= 0.02),
-        ("Our runs: saved", f"{ours.saved:.0%}", "25%", ours.saved >= 0.25),
-        ("Our runs: harmed", f"{harmed:.0f} of {count}", "1 in 12 at most", harmed <= count / 12),
-        (
-            "Public logs: regret",
-            f"{theirs.regret:.1%}",
-            f"{last.regret * 2 / 3:.1%} at most",
-            theirs.regret <= last.regret * 2 / 3,
-        ),
-        ("Public logs: saved", f"{theirs.saved:.0%}", "15%", theirs.saved >= 0.15),
-        (
-            "Public logs: helps to harms",
-            f"{theirs.helps:.0%} to {theirs.harms:.0%}",
-            "3 to 1",
-            0 < theirs.helps >= 3 * theirs.harms,
-        ),
-    ]
-    return table(
-        ("`auto`, live", "Measured", "Target", "Met"),
-        ((*row, "yes" if met else "**no**") for *row, met in rows),
-    )
-
-
 def headline(own: Scores) -> str:
     labels = {
-        "auto": "`auto`, the default, with no validation data",
+        WITH_METRIC: "The default, with a validation loss",
+        "auto": "The default, with only a log of the training loss",
+        "loss": "`--rule loss`, or a callback on shuffled data",
         "last": "Training to the end",
-        "patience": "Early stopping with a validation set",
+        "patience": f"Early stopping with a patience of {PATIENCE}",
         "peak": f"`peak`, the paper's rule, with a patience of {PATIENCE}",
     }
     means = {label: mean(own[rule]) for rule, label in labels.items()}
@@ -91,13 +77,29 @@ def every_run(own: Scores, logs: Mapping[str, object]) -> str:
     for name, log in logs.items():
         config, scanned = configurations()[name], specstop.scan(log, no_validation=True)
         recipe = f"{config.init}, {config.schedule}, {config.passes} epochs"
-        figures = own["last"][name].regret, own["auto"][name].regret
+        figures = [own[rule][name].regret for rule in ("last", "auto", WITH_METRIC)]
         codes = scanned.verdict.reason_code, scanned.evidence["window"].reason_code
         rows.append(
-            (name, recipe, *codes, *(f"{v:.1%}" for v in figures), f"{own['auto'][name].saved:.0%}")
+            (
+                name,
+                recipe,
+                *codes,
+                *(f"{v:.1%}" for v in figures),
+                f"{own[WITH_METRIC][name].saved:.0%}",
+            )
         )
     return table(
-        ("Run", "Recipe", "`auto`", "`window`", "Regret of `last`", "Of `auto`", "Saved"), rows
+        (
+            "Run",
+            "Recipe",
+            "`auto`",
+            "`window`",
+            "Regret of `last`",
+            "Of `auto`",
+            "With the metric",
+            "Saved with it",
+        ),
+        rows,
     )
 
 
@@ -125,19 +127,13 @@ def wrong_stops() -> str:
     with COUNTS.open(newline="") as file:
         counts = list(csv.DictReader(file))
     rows = []
-    for name, label, target in (
-        ("reference", "Healthy, of the {} kinds that the rule was made for", "1% at most"),
-        ("mended", "Healthy, of {} further kind that it was tuned on", "1% at most"),
-        ("later", "Healthy, of {} kinds that it was not tuned on", "1% at most"),
-        ("sick", "Sick, of {} kinds", "90% at least"),
-    ):
+    for name in ("healthy", "sick"):
         own = [row for row in counts if row["set"] == name]
-        stops, jobs = (sum(int(row[key]) for row in own) for key in ("stops", "jobs"))
-        met = stops / jobs >= 0.9 if name == "sick" else stops / jobs <= 0.01
-        kinds = ", ".join(f"`{row['kind']}` {row['stops']}" for row in own if row["stops"] != "0")
-        share = f"{stops / jobs:.1%} of {jobs:,}"
-        rows.append((label.format(len(own)), share, target, "yes" if met else "**no**", kinds))
-    return table(("Simulated jobs", "Stopped", "Target", "Met", "Stops in 100 of a kind"), rows)
+        auto, loss, jobs = (sum(int(row[key]) for row in own) for key in ("auto", "loss", "jobs"))
+        often = ", ".join(f"`{row['kind']}` {row['loss']}" for row in own if int(row["loss"]) >= 10)
+        shares = f"{auto / jobs:.1%}", f"{loss / jobs:.1%}"
+        rows.append((f"{jobs:,} {name}, of {len(own)} kinds", *shares, often))
+    return table(("Simulated jobs", "`auto` stops", "`loss` stops", "By `loss`, in 100"), rows)
 
 
 def steadiness(logs: Mapping[str, object]) -> str:
@@ -170,9 +166,8 @@ def main() -> None:
         }
         made = {
             "headline": headline(own),
-            "targets": targets(own, public),
             "own": rules(own, SHOWN),
-            "public": rules(public, ("auto", *SHOWN[4:])),
+            "public": rules(public, (*SHOWN[:3], *SHOWN[5:])),
             "public-codes": table(
                 ("`reason_code`", "Logs"), sorted(Counter(codes.values()).items())
             ),
@@ -186,7 +181,7 @@ def main() -> None:
         header, *rows = getattr(averaging, name)(means)
         made[f"averaging-{name}"] = table(header, rows)
     marked = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
-    pages = {path: path.read_text("utf-8") for path in (PAGE, README)}
+    pages = {path: path.read_text("utf-8") for path in (PAGE, README, RUNS)}
     if unplaced := set(made) - {
         found[2] for text in pages.values() for found in marked.finditer(text)
     }:

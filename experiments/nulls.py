@@ -51,4 +51,4 @@ def decide_on_noise(passes: int, entries: int, noise: float, seed: int) -> Verdi
     """A smooth training loss with log-normal noise, at so many entries a pass."""
     t = np.arange(1, passes * entries + 1) / entries
     loss = (1 + 2 / (t + 0.5)) * np.exp(noise * np.random.default_rng(seed).normal(size=len(t)))
-    return verdict_on_losses(np.column_stack([10 * entries * t, t, loss, np.ones_like(t)]))
+    return verdict_on_losses(np.column_stack([10 * entries * t, t, loss, np.ones_like(t)]), "loss")

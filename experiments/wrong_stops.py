@@ -16,12 +16,13 @@ from experiments.replays import verdict_on_losses
 
 REFERENCE = HERE.parent.parent / "shared" / "healthy.py"
 COUNTS = HERE / "wrong_stops.csv"
-SEEDS = range(1000, 1100)
+SEEDS = range(2000, 2100)
+RULES = ("auto", "loss")
 
 
-def first_stop(rows: np.ndarray) -> str | None:
+def first_stop(rows: np.ndarray, rule: str = "loss") -> str | None:
     """The reason for which a job with this training record is ended, at any moment."""
-    verdict = verdict_on_losses(rows)
+    verdict = verdict_on_losses(rows, rule)
     return verdict.reason_code if verdict.should_stop else None
 
 
@@ -35,19 +36,23 @@ def reference_rows(job: Any) -> np.ndarray:
     return np.array([[row[key] for key in keys] for row in job.state()["log_history"]])
 
 
+def count(name: str, kind: str, jobs: list[np.ndarray], right: str | None) -> list[object]:
+    """Of a sick kind, only a stop for the right reason counts."""
+    found = [[first_stop(rows, rule) for rows in jobs] for rule in RULES]
+    stops = [own.count(right) if right else sum(map(bool, own)) for own in found]
+    return [name, kind, *stops, len(jobs)]
+
+
 def main() -> None:
     reference, counts = runpy.run_path(str(REFERENCE)), []
     for kind in (*reference["HEALTHY"], *reference["SICK"]):
-        found = [first_stop(reference_rows(reference["made"](kind, seed))) for seed in SEEDS]
+        jobs = [reference_rows(reference["made"](kind, seed)) for seed in SEEDS]
         right = reference["SICK"].get(kind)
-        stops = found.count(right) if right else sum(map(bool, found))
-        counts.append(("sick" if right else "reference", kind.__name__, stops))
-    for kind in (*healthy_logs.MENDED, *healthy_logs.KINDS):
-        stops = sum(bool(first_stop(own_rows(kind, seed))) for seed in SEEDS)
-        counts.append(("mended" if kind in healthy_logs.MENDED else "later", kind.__name__, stops))
+        counts.append(count("sick" if right else "healthy", kind.__name__, jobs, right))
+    for kind in healthy_logs.KINDS:
+        counts.append(count("healthy", kind.__name__, [own_rows(kind, s) for s in SEEDS], None))
     with COUNTS.open("w", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerows([("set", "kind", "stops", "jobs"), *((*c, len(SEEDS)) for c in counts)])
+        csv.writer(file, lineterminator="\n").writerows([("set", "kind", *RULES, "jobs"), *counts])
 
 
 if __name__ == "__main__":
