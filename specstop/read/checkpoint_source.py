@@ -21,6 +21,7 @@ from specstop.read.spectrum_log import SpectrumLog, targets_of
 from specstop.read.storage import FileInfo, Location
 from specstop.read.weights.loading import open_model, with_path
 from specstop.read.weights.model import Model
+from specstop.read.weights.trained_part import trained_part
 from specstop.read.worker import ReadJob, read_sample, run_jobs
 from specstop.run.reading import Reading
 from specstop.run.record import TrainingRecord
@@ -33,16 +34,16 @@ class CheckpointSource(Source):
     def __init__(self, location: Location, request: Request, options: Options) -> None:
         super().__init__(location, request, options)
         self._changing: str | None = None
+        self._part: str | None = None
         if options.work.log and not request.no_matrix:
             self.log = SpectrumLog.to_write(options.work.log)
 
     def refresh(self, growing: bool) -> None:
-        try:
-            run = find_run(self.location, self.options.read)
-        except SeveralRunsError as error:
-            if not (joined := resumed(error.runs, TrainerLogs(self.options.logs))):
-                raise
-            run = joined
+        run = self._find()
+        if not self.ledgers:  # once a part has been read, it stays the one
+            self._part, notes = trained_part(run, self.options.read)
+            self.notes = [] if self.request.no_matrix else notes
+            run = self._find() if self._part else run
         if growing:
             check_is_newest(run)
         self.listing = run
@@ -61,6 +62,14 @@ class CheckpointSource(Source):
         self.thinned = thinned
         for ledger in self.ledgers.values():
             ledger.rebuild(files, {c.path for c in candidates} if thinned else None, growing)
+
+    def _find(self) -> Listing:
+        try:
+            return find_run(self.location, self.options.read, self._part)
+        except SeveralRunsError as error:
+            if not (joined := resumed(error.runs, TrainerLogs(self.options.logs))):
+                raise
+            return joined
 
     def trainer_files(self, run: Run, growing: bool) -> list[list[FileInfo]]:
         restarted = any(ledger.readings(dropped=True) for ledger in self.ledgers.values())

@@ -65,7 +65,7 @@ class Source(ABC):
         if others := [target.key for target in offered if len(target.shape) > 2]:
             counts.append(f"{len(others)} of more dimensions, such as {others[0]}")
         if self.request.everything and counts:
-            self.notes = [f"Left out, as no matrices: {'; '.join(counts)}."]
+            self.notes += [f"Left out, as no matrices: {'; '.join(counts)}."]
         return self.request.among(offered)
 
     def _load(self, targets: Sequence[Target | None], logged: list[Reading]) -> None:

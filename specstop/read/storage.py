@@ -1,5 +1,6 @@
 """Paths on this machine and fsspec URLs, behind one small interface."""
 
+import errno
 import json
 import os
 import posixpath
@@ -204,3 +205,10 @@ def _without_secrets(text: str) -> str:
         if SECRET_VARIABLE.search(name) and len(value) > 5:
             text = text.replace(value, "***")
     return re.sub(r"\?\S+", "", text)  # a signed URL's query
+
+
+def remedy(error: OSError) -> str | None:
+    """What to do about an error that is the system's, whichever file met it."""
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        return "raise the limit on open files, with `ulimit -n`."
+    return "free some memory, or use fewer jobs." if error.errno == errno.ENOMEM else None

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
@@ -15,11 +15,12 @@ from specstop.naming.targets import Target
 from specstop.options import ReadOptions, WorkOptions
 from specstop.read.checkpoints.numbering import completed
 from specstop.read.checkpoints.saved import SavedCheckpoint
-from specstop.read.formats.tensor import FLOATS, Files, Tensor, as_numbers, parsing
+from specstop.read.formats.tensor import Files, parsing
 from specstop.read.hub import locate_model
 from specstop.read.storage import locate
 from specstop.read.weights.loading import open_model, read_saved
 from specstop.read.weights.model import Model
+from specstop.read.weights.samples import sample
 from specstop.run.clock import Counters
 from specstop.run.reading import Reading, sample_of
 from specstop.spectral.spectrum import (
@@ -35,7 +36,6 @@ from specstop.spectral.spectrum import (
 
 # NumPy's eigvalsh holds the GIL unless one call yields more eigenvalues than this.
 GIL_THRESHOLD = 500
-TENSORS, EACH = 8, 8  # in a sample, and the weights from each
 SHARED_WIDTH = 1024  # from which one solve gains from several cores
 WORTH_SHARING = 10**9  # multiplications in one checkpoint
 
@@ -182,23 +182,8 @@ def read_sample(options: ReadOptions, saved: SavedCheckpoint) -> Reading:
     reading = _blank(saved, None)
     try:
         with closing(Files()) as files, parsing("a checkpoint"):
-            contents = read_saved(saved, options, files)
+            contents = read_saved(replace(saved, rivals=()), options, files)
             reading = replace(reading, counters=_counters(saved, contents.numbers, options))
-            return replace(reading, sample=_sample(contents.tensors))
+            return replace(reading, sample=sample(contents.tensors))
     except (CheckpointError, MatrixError) as error:
         return _failed(reading, error)
-
-
-def _sample(tensors: Mapping[str, Tensor]) -> np.ndarray:
-    """From the middle of some tensors, which are spread from the first to the last."""
-    keys = sorted(k for k, t in tensors.items() if t.dtype in FLOATS and t.stored and all(t.shape))
-    sample = np.zeros((TENSORS, EACH))
-    for row, index in enumerate(np.linspace(0, len(keys) - 1, min(TENSORS, len(keys)), dtype=int)):
-        tensor = tensors[keys[index]]
-        assert tensor.stored
-        start = max(0, (size := math.prod(tensor.shape)) - EACH) // 2
-        values = as_numbers(tensor.stored(start, min(size, start + EACH)), tensor.dtype)
-        if np.isnan(values).any():
-            raise CheckpointError(f"{NOT_FINITE} in {keys[index]!r}.", "end the span before it.")
-        sample[row, : len(values)] = np.where(np.abs(values) < 1e4, values, 0)  # not a mask's
-    return sample.ravel()

@@ -12,9 +12,8 @@ def in_order(readings: list[Reading]) -> tuple[str, Ordered, list[str]]:
     """The run's unit, its readings without copies, and what the user should know of the order."""
     ordered = sorted(readings, key=lambda s: (s.counters.key, len(s.path), s.path))
     numbered = [reading for reading in ordered if reading.numbered]
-    extras = [s for s in ordered if not s.numbered and (s.counters or not numbered)]
-    extras = [s for s in extras if s.counters] or extras
-    extras = [s for s in extras if not any(map(s.same_weights, numbered))]
+    others = [s for s in ordered if not s.numbered and not any(map(s.same_weights, numbered))]
+    extras = [s for s in others if s.counters] or ([] if numbered else others)
 
     # Copies must not sway the choice of unit, so the numbered checkpoints choose it.
     unit, positions, guessed = arrange([reading.counters for reading in numbered + extras])
@@ -22,7 +21,8 @@ def in_order(readings: list[Reading]) -> tuple[str, Ordered, list[str]]:
         extras, (unit, positions, guessed) = [], alone
 
     by_position: dict[int | None, tuple[Position, Reading]] = {}
-    unplaced, several = [], any(at.position is not None for at in positions)
+    unplaced = [s.path for s in others if not s.counters and s not in extras]
+    several = any(at.position is not None for at in positions)
     for at, reading in zip(positions, numbered + extras, strict=True):
         if several and at.position is None:
             unplaced.append(reading.path)

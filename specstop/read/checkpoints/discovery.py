@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from specstop.errors import RunError
+from specstop.errors import CheckpointError, RunError
 from specstop.hints import flag, say
 from specstop.options import ReadOptions
 from specstop.read.checkpoints.kept import KEPT, OLD_KEPT
 from specstop.read.checkpoints.numbering import SUFFIX, from_name, from_regex, spelled_out, stem
+from specstop.read.checkpoints.parts import parts_in
 from specstop.read.checkpoints.saved import (
     AVERAGED,
+    FROZEN,
     MEAN_RECORD,
     NOT_WEIGHTS,
     RANK,
@@ -35,6 +37,7 @@ from specstop.run.clock import Counters
 CHECKPOINT_FOLDER = re.compile(
     r"(check_?point|ckpt|chkpt|snapshot|save|model|state)?[-_]?\d+", re.I
 )
+NUMBERED_PART = re.compile(r"\d+_[A-Z]|(text_encoder|transformer)_\d$")  # 2_Dense is no epoch 2
 NOT_SEARCHED = (KEPT, OLD_KEPT, "site-packages", "node_modules", "__pycache__")
 SIDE_FILES = ("config.json", "adapter_config.json", "trainer_state.json")
 
@@ -70,10 +73,11 @@ class Listing:
         return {candidate.path for candidate in self.candidates}
 
 
-def find_run(location: Location, options: ReadOptions) -> Listing:
+def find_run(location: Location, options: ReadOptions, part: str | None = None) -> Listing:
+    """`part` names the weights to read, in a checkpoint that has several sets."""
     try:
         entry = location.stat()
-        search = _Search(location if entry.is_dir else location.parent, options)
+        search = _Search(location if entry.is_dir else location.parent, options, part)
         runs = search.given_folder() if entry.is_dir else [search.given_file(entry)]
     except FileNotFoundError:
         raise NoCheckpointsError(
@@ -109,8 +113,8 @@ def find_run(location: Location, options: ReadOptions) -> Listing:
 
 
 class _Search:
-    def __init__(self, root: Location, options: ReadOptions) -> None:
-        self.root, self.options = root, options
+    def __init__(self, root: Location, options: ReadOptions, part: str | None) -> None:
+        self.root, self.options, self._part = root, options, part
         self._listings: dict[Location, list[FileInfo]] = {root: root.entries()}
         self._sides: dict[Location, list[FileInfo]] = {}
         self._stems: dict[Location, dict[str, list[FileInfo]]] = {}
@@ -118,6 +122,10 @@ class _Search:
 
     def given_file(self, entry: FileInfo) -> Listing:
         return Listing(self.root, self.root, [self._candidate(entry, entry, [self.root])])
+
+    def given_checkpoint(self, entry: FileInfo) -> SavedCheckpoint:
+        weights = self._model_in(entry.location) if entry.is_dir else entry
+        return self._candidate(entry, weights, [self.root])
 
     def given_folder(self) -> list[Listing]:
         if self.options.glob:
@@ -199,6 +207,8 @@ class _Search:
     def _holds_series(self, folder: Location, depth: int) -> bool:
         subfolders = self._subfolders(folder)
         files = [e for e in weight_files(self._list(folder)) if not is_model_file(e)]
+        if re.fullmatch(r"checkpoint[-_]\d+", folder.name):  # Accelerate numbers its models
+            files = [e for e in files if not re.fullmatch(r"(pytorch_)?model_\d", stem(e.name))]
         names = [e.name for e in files if from_name(e.name)]
         names += [e.name for e in subfolders if is_labelled(e.name)]
         return len(names) > 1 or (
@@ -207,10 +217,12 @@ class _Search:
 
     def _model_in(self, folder: Location, depth: int = 2) -> FileInfo | None:
         """The weights of a checkpoint that is a folder."""
+        if self._part and depth == 2 and (asked := parts_in(folder, self._list).get(self._part)):
+            return asked
         if found := model_files(self._list(folder)):
             return found[0]
         subfolders = [e for e in self._subfolders(folder) if not NOT_WEIGHTS.search(e.name)]
-        subfolders.sort(key=lambda entry: bool(AVERAGED.search(entry.name)))
+        subfolders.sort(key=lambda e: bool(AVERAGED.search(e.name) or FROZEN.search(e.name)))
         inner = (self._model_in(entry.location, depth - 1) for entry in subfolders if depth)
         return next(filter(None, inner), None)
 
@@ -254,7 +266,10 @@ class _Search:
             modified=weights.modified,
             side_files=tuple(side_files),
             ranks=self._ranks(weights, home),
-            rivals=tuple(e.name for e in model_files(self._list(home))[1:]) if entry.is_dir else (),
+            rivals=tuple(e.name for e in model_files(self._list(home))[1:])
+            if entry.is_dir and not self._part
+            else (),
+            folder=entry.location if entry.is_dir else None,
         )
 
     def _by_stem(self, folder: Location) -> dict[str, list[FileInfo]]:
@@ -295,12 +310,16 @@ class _Search:
                 yield from self._glob(rest, [*trail, entry.location])
             elif entry.is_dir:
                 if weights := self._model_in(entry.location):
-                    yield self._candidate(entry, weights, trail)
+                    yield self._dated(self._candidate(entry, weights, trail), trail)
             elif not rest and (entry in weights_here or not (loose or SUFFIX.search(entry.name))):
-                candidate = self._candidate(entry, entry, trail)
-                if not candidate.counters and len(trail) > 1 and not self.options.position_regex:
-                    candidate = replace(candidate, counters=from_name(folder.name, True))
-                yield candidate
+                yield self._dated(self._candidate(entry, entry, trail), trail)
+
+    def _dated(self, saved: SavedCheckpoint, trail: list[Location]) -> SavedCheckpoint:
+        """One part of a checkpoint has the position of the folder around it."""
+        around = (from_name(folder.name, True) for folder in trail[:0:-1])
+        if self.options.position_regex or (saved.counters and not NUMBERED_PART.match(saved.name)):
+            return saved
+        return replace(saved, counters=next(filter(None, around), saved.counters))
 
 
 def join_runs(parts: list[Listing]) -> Listing:
@@ -329,3 +348,12 @@ def check_is_newest(run: Listing) -> None:
                     f"{other.location} is newer than {run.folder}, and has saved nothing yet."
                 )
         folder = folder.parent
+
+
+def one_checkpoint(location: Location) -> SavedCheckpoint:
+    """A path that is known to be one checkpoint, whatever lies in it."""
+    try:
+        entry, search = location.stat(), _Search(location.parent, ReadOptions(), None)
+    except OSError as error:
+        raise CheckpointError(f"{location} cannot be read: {cause(error)}.", "check it.") from None
+    return search.given_checkpoint(entry)

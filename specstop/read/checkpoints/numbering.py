@@ -8,7 +8,7 @@ from functools import lru_cache
 from specstop.run.clock import Counters
 
 SUFFIX = re.compile(
-    r"([-_]\d+-of-\d+)?\.(safetensors|pth\.tar|pt\.tar|pth|pt|bin|ckpt|npz|tar)(\.index\.json)?$",
+    r"([-_]\d+-of-\d+)?\.(safetensors|pth\.lora|pth\.tar|pt\.tar|pth|pt|bin|ckpt|npz|tar)(\.index\.json)?$",
     re.I,
 )
 _EPOCH, _STEP = "epochs?|ep|e", "(?:global_?)?steps?|iterations?|iters?|it|updates?|ba"

@@ -26,6 +26,7 @@ SHARD_INDEX = ".index.json"
 SHARD = re.compile(r"(?<=[-_])(\d{1,6})-of-(\d{1,6})(?=\.\w+$)")
 # In swa_attn the letters mean a sliding window.
 AVERAGED = re.compile(r"(?<![a-z])(?:ema|swa(?!_?att)|averaged|shadow)(?![a-z])", re.IGNORECASE)
+FROZEN = re.compile(r"(?<![a-z])(?:ref(?:erence)?|frozen|teacher)(?![a-z])", re.IGNORECASE)
 NOT_WEIGHTS = re.compile(
     r"(?<![a-z])(optim(i[sz]er)?s?|sched(uler)?|rng|random_states?|extra_state|dataloader)(?![a-z])"
     r"|^(opt(_state)?[-_.]?\d*\.\w+$|(grad_)?scaler|sampler|training_args|dl_state|tokenizer|vocab"
@@ -63,6 +64,7 @@ class SavedCheckpoint:
     ranks: int = 1  # of tensor parallelism
     rivals: tuple[str, ...] = ()  # files in its folder that could as well be the model
     one_of_several: bool = False
+    folder: Location | None = None  # if it is one. It may have more parts than `weights`.
     spare: bool = False  # probably a copy of another, such as best_epoch_7.pt
 
     @property
@@ -115,6 +117,7 @@ def model_files(entries: list[FileInfo]) -> list[FileInfo]:
     if known := [entry for entry in files if is_model_file(entry)]:
         # DeepSpeed keeps experts apart from the model, and a pipeline's weights in its layers.
         known = [entry for entry in known if "_expert_" not in entry.name] or known
+        known = [entry for entry in known if "adapter" not in entry.name] or known  # merged already
         return [min(known, key=lambda entry: (".safetensors" not in entry.name, entry.name))]
     plain = [entry for entry in files if not SIDE_SERIES.search(entry.name)] or files
     return [entry for entry in plain if re.search("model|weights", entry.name)] or plain
@@ -192,7 +195,9 @@ def positioned(members: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
             for m, name in zip(members, names, strict=True)
         ]
     for member in members:
-        split = len(set(groups)) > 1 and "_000" not in "".join(groups)
+        split = (len(set(groups)) > 1 or len(groups) < len(members)) and "_000" not in "".join(
+            groups
+        )
         if is_unclear(member.name) or (
             split and re.search(rf"(?i:step)\D?{UNDERSCORED.pattern}", member.name)
         ):

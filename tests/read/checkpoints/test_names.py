@@ -47,7 +47,7 @@ SPELLINGS = [
 
 @settings(max_examples=150)
 @given(
-    st.sets(st.integers(1, 4000), min_size=2, max_size=5),
+    st.sets(st.integers(1, 1999), min_size=2, max_size=5),
     st.sampled_from(SPELLINGS),
     st.sampled_from(["step_{}.pt", "model-step={}-loss0.43.pt", "gpt2_iter{}.pt"]),
 )

@@ -176,7 +176,7 @@ def test_a_quantised_base_leaves_it_to_the_loss(cached):
     weights = load_file(base / "model.safetensors")
     save_file({k: w.to(torch.uint8) for k, w in weights.items()}, base / "model.safetensors")
     result = specstop.scan(write_state(run, losses(drop=0.3)))
-    assert result.verdict.should_stop and "is quantised" in result.warnings[0]
+    assert result.verdict.reason_code == "memorising" and "is quantised" in result.warnings[0]
 
 
 def test_the_tables_of_a_base_and_its_adapter_join_and_mark_what_is_frozen(cached, command):
