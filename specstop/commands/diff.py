@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,21 +12,27 @@ from typing import Any
 
 import numpy as np
 
+from specstop.averaging.mean import ranges
 from specstop.display import Displayed
 from specstop.errors import CheckpointError, MatrixError
 from specstop.execution import executor
 from specstop.naming.keys import key_in_base, layer_of, plain_key
 from specstop.naming.targets import Target
 from specstop.options import Options, PathLike, Settings, public
+from specstop.read.formats.tensor import FLOATS, as_numbers, parsing
 from specstop.read.weights.loading import about
+from specstop.read.weights.lora import Experts
 from specstop.read.weights.pair import NamedModel, Pair, open_pair
+from specstop.read.weights.refusals import MERGE_FIRST
 from specstop.spectral.spectrum import NOT_FINITE, Floats, Shape, eigenvalues
 from specstop.spectral.tail import fit_tail
+
+BLOCK = 2**20  # elements that are compared at once, of a tensor that is no matrix
 
 
 @dataclass(frozen=True)
 class MatrixChange:
-    """`change` is ‖ΔW‖/‖W‖ in the Frobenius norm. An unchanged matrix is not solved for α."""
+    """`change` is ‖ΔW‖/‖W‖ in the Frobenius norm. Only a changed 2-D matrix has α."""
 
     key: str
     layer: int | None
@@ -61,6 +67,7 @@ class DiffResult(Displayed):
     by_layer: tuple[GroupChange, ...]
     by_kind: tuple[GroupChange, ...]
     warnings: tuple[str, ...]
+    vectors: tuple[MatrixChange, ...] = ()  # biases, norms and scalars
 
     def __repr__(self) -> str:
         return f"<DiffResult of {self.tuned!r}: {len(self.changed)} matrices changed>"
@@ -83,9 +90,11 @@ def diff(base: PathLike, tuned: PathLike | None = None, **options: Any) -> DiffR
 
 
 def compare_pair(pair: Pair, options: Options) -> DiffResult:
-    targets = sorted(pair.shared, key=lambda target: -math.prod(target.shape))
-    work, found, errors = partial(_change, pair, options.settings), [], []
-    task_bytes = 5 * 8 * math.prod(targets[0].shape)
+    found, covered = _adapted_experts(pair)
+    targets = [target for target in pair.shared if target.key not in covered]
+    targets.sort(key=lambda target: -math.prod(target.shape))
+    work, errors = partial(_change, pair, options.settings), []
+    task_bytes = 5 * 8 * max((math.prod(t.shape) for t in targets if len(t.shape) == 2), default=1)
     with closing(executor(options.work).map(work, targets, task_bytes)) as results:
         for done, result in enumerate(results, 1):
             if isinstance(result, MatrixChange):
@@ -94,9 +103,11 @@ def compare_pair(pair: Pair, options: Options) -> DiffResult:
                 errors.append(result)
             if options.work.progress:
                 options.work.progress(done, len(targets))
-    if not found:
+    if not any(len(each.shape) > 1 for each in found):
         raise errors[0]
     found.sort(key=lambda matrix: [_natural(part) for part in matrix.key.split(".")])
+    vectors = tuple(replace(v, kind=_kind(v.key, False)) for v in found if len(v.shape) < 2)
+    found = [matrix for matrix in found if len(matrix.shape) > 1]
     several = len({_parts(matrix.key)[0] for matrix in found if matrix.layer is not None}) > 1
     matrices = tuple(replace(matrix, kind=_kind(matrix.key, several)) for matrix in found)
     changed = [matrix for matrix in matrices if matrix.update_norm]
@@ -108,7 +119,57 @@ def compare_pair(pair: Pair, options: Options) -> DiffResult:
         _groups(changed, lambda matrix: _layer_name(matrix, several)),
         _groups(changed, lambda matrix: matrix.kind),
         (*pair.warnings, *sorted(f"Left out: {error.message}" for error in errors)),
+        vectors,
     )
+
+
+def _adapted_experts(pair: Pair) -> tuple[list[MatrixChange], set[str]]:
+    """A row for each module of experts with an adapter on its parameters, and the keys in them."""
+    model, found, covered = pair.tuned.model, [], set()
+    updates: dict[str, list[Experts]] = defaultdict(list)
+    for each in model.experts:
+        updates[each.module].append(each)
+    inside: dict[int | None, list[str]] = defaultdict(list)
+    for key in model.tensors if updates else ():
+        inside[layer_of(key)] += [key] if ".experts." in key else []
+    for module, own in updates.items():
+        keys = inside[layer := layer_of(f"{module}.weight")]
+        with about(pair.tuned.name), parsing("an adapter"):
+            norm = math.hypot(*(each.update_norm() for each in own))
+        blocks = (block for key in keys for block in _blocks(pair.tuned, key))
+        size = math.hypot(*(float(np.linalg.norm(block)) for block in blocks))
+        shape = own[0].down.shape[0] // own[0].rank, own[0].up.shape[0], own[0].down.shape[1]
+        found.append(
+            MatrixChange(module, layer, "", shape, norm / size if size else None, update_norm=norm)
+        )
+        covered.update(keys)
+    return found, covered
+
+
+def _is_float(side: NamedModel, key: str) -> bool:
+    """Or quantised weights, which are refused as a matrix."""
+    return side.model.tensors[key].dtype in FLOATS or "weight" in key.rpartition(".")[2]
+
+
+def _blocks(side: NamedModel, key: str) -> Iterator[Floats]:
+    tensor = side.model.tensors[key]
+    with about(side.name), parsing("a tensor"):
+        if not tensor.stored:
+            raise MatrixError(f"has {key!r} in a form that cannot be compared.", MERGE_FIRST)
+        for start, stop in ranges(math.prod(tensor.shape), BLOCK):
+            block = as_numbers(tensor.stored(start, stop), tensor.dtype).astype(np.float64)
+            if np.isnan(block).any():
+                raise MatrixError(f"{NOT_FINITE} in {key!r}.", "use weights from before that.")
+            yield np.nan_to_num(block, posinf=0, neginf=0)  # as in a mask
+
+
+def _norms(pair: Pair, target: Target) -> tuple[float, float]:
+    """Of the base's tensor and of its update, whatever their shape."""
+    blocks = _blocks(pair.base, pair.shared[target]), _blocks(pair.tuned, target.key)
+    squares = np.zeros(2)
+    for before, after in zip(*blocks, strict=True):
+        squares += before @ before, (after - before) @ (after - before)
+    return math.sqrt(squares[0]), math.sqrt(squares[1])
 
 
 def _change(
@@ -130,6 +191,11 @@ def _change(
         return fit.alpha if fit else None
 
     try:
+        if len(target.shape) != 2 or not _is_float(pair.tuned, target.key):
+            size, norm = _norms(pair, target)
+            return replace(
+                same, change=norm / size if size else None if norm else 0, update_norm=norm
+            )
         before, after = read(pair.base, pair.shared[target]), read(pair.tuned, target.key)
     except (CheckpointError, MatrixError) as error:
         return type(error)(error.message, error.hint)

@@ -32,13 +32,15 @@ def lines(result: DiffResult) -> list[str]:
 
 
 def headline(result: DiffResult) -> str:
+    moved = sum(bool(vector.update_norm) for vector in result.vectors)
+    vectors = f" {moved} of {plural(len(result.vectors), 'vector')} changed." if moved else ""
     if not (changed := result.changed):
-        return f"{result.tuned} differs from {result.base} in no matrix."
+        return f"{result.tuned} differs from {result.base} in no matrix.{vectors}"
     most = max(changed, key=lambda matrix: matrix.change or 0)
     return (
         f"{result.tuned} differs from {result.base} in {len(changed)} of "
         f"{plural(len(result.matrices), 'matrix', 'matrices')}, by {_share(result.total.change)} "
-        f"of their size. {most.key} changed most, by {_share(most.change)}."
+        f"of their size. {most.key} changed most, by {_share(most.change)}.{vectors}"
     )
 
 

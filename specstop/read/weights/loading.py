@@ -25,6 +25,7 @@ from specstop.read.hub import cached_model, locate_model
 from specstop.read.storage import URL, Location, locate
 from specstop.read.weights import lora
 from specstop.read.weights.lora import AdapterError
+from specstop.read.weights.merged_already import UNCHECKED, is_merged_already
 from specstop.read.weights.model import Model
 from specstop.read.weights.refusals import CONSOLIDATE, MERGE_FIRST, QUANTISED
 
@@ -122,15 +123,34 @@ def _merged(model: Model, adapter: dict[str, Any], folder: Location, files: File
         )
     lora.check_variant(adapter)
     factors, adapter = lora.as_peft(model.tensors, adapter)
-    options, base = model.options, Model({}, {}, model.options)
-    if not lora.holds_base(factors):
+    options, holds_base, base = model.options, lora.holds_base(factors), None
+    try:
         base = _base(_base_location(options, adapter, folder), files)
-    tensors, before, adapted, refused = lora.merge(factors, base.tensors, adapter)
-    config = model.config or base.config
-    base = Model(before, config, options, trained=before.keys())
-    merged = Model(tensors, config, options, model.numbers, (lora.NOTE,), adapted, refused, base)
-    name = options.base or adapter.get("base_model_name_or_path") or "its base"
-    return replace(merged, base_name=str(name))
+    except AdapterError:
+        if options.base or not holds_base:
+            raise
+    merged = lora.merge(factors, {} if holds_base or not base else base.tensors, adapter)
+    config, notes = model.config or (base.config if base else {}), [lora.NOTE]
+    tensors, before = merged.tensors, merged.before
+    if holds_base and is_merged_already(merged, base):
+        assert base
+        tensors, keys = before, lora.BaseKeys(base.tensors)
+        before = {k: base.tensors[own] if (own := keys.find(k)) else t for k, t in before.items()}
+    elif holds_base and not base:
+        notes.append(UNCHECKED)
+    return Model(
+        tensors,
+        config,
+        options,
+        model.numbers,
+        tuple(notes),
+        merged.adapted,
+        merged.refused,
+        Model(before, config, options, trained=before.keys()),
+        str(options.base or adapter.get("base_model_name_or_path") or "its base"),
+        holds_base,
+        merged.experts,
+    )
 
 
 def _base(location: Location, files: Files) -> Model:

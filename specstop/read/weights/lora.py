@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from specstop.errors import MatrixError
@@ -74,11 +75,29 @@ def check_variant(config: Mapping[str, Any]) -> None:
         )
 
 
+class Experts(NamedTuple):
+    """The factors of PEFT's `target_parameters`, for all the experts of a module side by side."""
+
+    module: str
+    up: Tensor
+    down: Tensor
+    rank: int
+    scale: float
+
+    def update_norm(self) -> float:
+        down = self.down.read_all().reshape(-1, self.rank, self.down.shape[1])
+        up = self.up.read_all().reshape(self.up.shape[0], self.rank, -1).T
+        return self.scale * math.sqrt(
+            ((up @ up.swapaxes(1, 2)) * (down @ down.swapaxes(1, 2))).sum()
+        )
+
+
 class Merged(NamedTuple):
     tensors: dict[str, Tensor]
     before: dict[str, Tensor]  # the base's, under the same keys
     adapted: set[str]
     refused: dict[str, str]  # weights that an adapter may change in a way that we cannot follow
+    experts: tuple[Experts, ...] = ()
 
 
 def holds_base(tensors: Mapping[str, Tensor]) -> bool:
@@ -99,10 +118,10 @@ def merge(
     if any(key.startswith(PEFT_PREFIX) for key in adapter):
         base = {PEFT_PREFIX + key: tensor for key, tensor in base.items()}
     if base:  # a module that was saved whole replaces the base's
-        in_base = {_bare(key): key for key in base}
-        own = {base_key(_bare(key), in_base) or key: t for key, t in own.items()}
+        in_base = BaseKeys(base)
+        own = {in_base.find(key) or key: t for key, t in own.items()}
     before, merged = dict(base or own), {**base, **own}
-    by_plain_key = {_bare(key): key for key in merged}
+    keys = BaseKeys(merged)
     factors = {found[1]: key for key in adapter if (found := FACTOR.fullmatch(key))}
     if len(factors) < sum(bool(FACTOR.fullmatch(key)) for key in adapter):
         raise MatrixError("holds several adapters for one module.", MERGE_FIRST)
@@ -112,14 +131,14 @@ def merge(
         k.endswith("c_attn.weight") and t.shape[1:] > t.shape[:1]
         for k, t in ((_bare(k), t) for k, t in merged.items())
     )
-    adapted, lost = set(own if base else ()), set()
+    adapted, lost, experts, by_role = set(own if base else ()), set(), [], defaultdict(list)
+    for key, its in base_roles.items():
+        by_role[its].append(key)
     for module, key in factors.items():
         name, role = _bare(module), roles.get(f"{module}.weight")
-        same_role = [other for other, its in base_roles.items() if role and its == role]
+        same_role = by_role.get(role or (), [])
         # Transformers saves some models under older names than it gives them when loaded.
-        target = base_key(f"{name}.weight", by_plain_key) or base_key(
-            f"{name}.in_proj_weight", by_plain_key
-        )
+        target = keys.find(f"{name}.weight") or keys.find(f"{name}.in_proj_weight")
         target = target or (same_role[0] if len(same_role) == 1 else None)
         up = adapter.get(key.replace(".lora_A", ".lora_B"))
         if up is None or (target is None and (role or re.search(r"attn$|attention$", name))):
@@ -130,7 +149,11 @@ def merge(
                 ),
             )
         if target is None:
-            lost.add(layer_of(f"{name}.weight"))
+            if config.get("target_parameters") and name.endswith("experts"):
+                rank = config["r"]
+                experts.append(Experts(name, up, adapter[key], rank, scale_of(name, rank, config)))
+            else:
+                lost.add(layer_of(f"{name}.weight"))
             continue
         flip = name.endswith(CONV1D) if has_conv1d else bool(config.get("fan_in_fan_out"))
         flip |= bool(re.search(r"(embed\w*|wte|wpe)$", name))
@@ -142,11 +165,13 @@ def merge(
         for k in merged
         if lost and k not in adapted and k not in base_roles and layer_of(k) in lost
     )
+    of_experts = (key for key in merged if experts and ".experts." in key)
     return Merged(
         merged,
         before,
         adapted,
-        dict.fromkeys(unsure, "adapts weights that its base names otherwise"),
+        dict.fromkeys([*unsure, *of_experts], "adapts weights that its base names otherwise"),
+        tuple(experts),
     )
 
 
@@ -163,15 +188,34 @@ def _bare(key: str) -> str:
     return plain_key(key).rpartition(PEFT_PREFIX)[2]
 
 
-def base_key(wanted: str, keys: Mapping[str, str]) -> str | None:
-    """The key in `keys`, which maps plain keys to real ones, of the same tensor.
+class BaseKeys:
+    """Finds the same tensor among a base's keys.
 
     A base saved without its task head has one prefix fewer, such as `transformer.`.
     """
-    if exact := keys.get(wanted) or keys.get(wanted.partition(".")[2]):
-        return exact
-    longer = [key for bare, key in keys.items() if bare.partition(".")[2] == wanted]
-    return longer[0] if len(longer) == 1 else None
+
+    def __init__(self, keys: Iterable[str]) -> None:
+        self._plain = {_bare(key): key for key in keys}
+        self._shortened = defaultdict(list)
+        for bare, key in self._plain.items():
+            self._shortened[bare.partition(".")[2]].append(key)
+
+    def find(self, key: str) -> str | None:
+        wanted = _bare(key)
+        if exact := self._plain.get(wanted) or self._plain.get(wanted.partition(".")[2]):
+            return exact
+        longer = self._shortened.get(wanted, [])
+        return longer[0] if len(longer) == 1 else None
+
+
+def alpha_of(module: str, config: Mapping[str, Any]) -> float:
+    patterns = config.get("alpha_pattern") or {}
+    own = (value for key, value in patterns.items() if re.match(rf"(.*\.)?({key})$", module))
+    return float(next(own, config["lora_alpha"]))
+
+
+def scale_of(module: str, rank: int, config: Mapping[str, Any]) -> float:
+    return alpha_of(module, config) / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
 def _sum(
@@ -192,12 +236,7 @@ def _sum(
             f"adapts {module!r} with shape {shape}, but the base has {weight.shape}.",
             say("pass {} with the model that the adapter was trained on.", flag("base", "MODEL")),
         )
-    patterns = config.get("alpha_pattern") or {}
-    alpha = next(
-        (value for key, value in patterns.items() if re.match(rf"(.*\.)?({key})$", module)),
-        config["lora_alpha"],
-    )
-    scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    scale = scale_of(module, rank, config)
 
     def read(rows: range, columns: range) -> Floats:
         outputs, inputs = (columns, rows) if flipped else (rows, columns)

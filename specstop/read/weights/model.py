@@ -15,6 +15,7 @@ from specstop.naming.targets import MatrixInfo, Target, choose, default
 from specstop.options import ReadOptions
 from specstop.read.formats.tensor import Tensor, flattened, parsing
 from specstop.read.weights.fused import Fused, Slice, config_size
+from specstop.read.weights.lora import Experts
 from specstop.read.weights.refusals import MERGE_FIRST, check_alone, check_matrix, check_whole
 from specstop.spectral.spectrum import Floats
 
@@ -36,6 +37,8 @@ class Model:
     refused: Mapping[str, str] = field(default_factory=dict)  # keys, with the reason
     base: "Model | None" = None  # of an adapter, whose tensors here are merged into it
     base_name: str = ""
+    holds_base: bool = False  # the adapter's own file has that base's weights
+    experts: tuple[Experts, ...] = ()  # adapters that are not merged into `tensors`
     _slices: dict[Target, Slice | None] = field(default_factory=dict, init=False)
 
     def _matrix(self, key: str) -> Tensor:
@@ -48,6 +51,10 @@ class Model:
     @cached_property
     def _projections(self) -> dict[str, Projection]:
         return projections(tuple(self.tensors), configured_stack(self.config))
+
+    @cached_property
+    def _sorted_keys(self) -> list[str]:
+        return sorted(self.tensors)
 
     @cached_property
     def targets(self) -> list[Target]:
@@ -102,7 +109,7 @@ class Model:
             raise MatrixError(f"{self.refused[key]}, so it has no effective {key!r}.", MERGE_FIRST)
         if ".base_layer." in key and key not in (self.trained or ()):
             raise MatrixError(f"has {key!r}, the frozen base of an unknown adapter.", MERGE_FIRST)
-        check_alone(key, tensors, key in self._projections)
+        check_alone(key, self._sorted_keys, key in self._projections)
 
     def _slice(self, target: Target) -> Slice | None:
         if target not in self._slices:

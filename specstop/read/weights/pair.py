@@ -6,14 +6,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from specstop.errors import MatrixError, OptionError
-from specstop.naming.keys import key_in_base, plain_key
+from specstop.naming.keys import key_in_base
 from specstop.naming.targets import Target
 from specstop.options import PathLike, ReadOptions
 from specstop.read.checkpoints.discovery import find_run
 from specstop.read.hub import locate_model
 from specstop.read.weights.loading import about, open_model
-from specstop.read.weights.lora import base_key
+from specstop.read.weights.lora import BaseKeys
+from specstop.read.weights.merged_already import UNCHECKED
 from specstop.read.weights.model import Model
+from specstop.read.weights.trained_part import trained_part
 
 
 class NamedModel(NamedTuple):
@@ -22,7 +24,7 @@ class NamedModel(NamedTuple):
 
 
 class Pair(NamedTuple):
-    """Two open models, and the key in the base of each matrix that they share."""
+    """Two open models, and the key in the base of each tensor that they share."""
 
     base: NamedModel
     tuned: NamedModel
@@ -32,54 +34,66 @@ class Pair(NamedTuple):
     def may_differ(self, target: Target) -> bool:
         """An adapter leaves most of its base as it is, and that need not be read."""
         model = self.tuned.model
-        return self.base.model is not model.base or target.key in (model.trained or ())
+        return (
+            self.base.model is not model.base
+            or target.key in (model.trained or ())
+            or target.key in model.refused
+        )
 
 
 @contextmanager
 def open_pair(base: PathLike | None, tuned: PathLike, read: ReadOptions) -> Iterator[Pair]:
     def opened(path: PathLike, read: ReadOptions) -> NamedModel:
         run = find_run(locate_model(path), read)
+        part, said = trained_part(run, read)
+        run = find_run(locate_model(path), read, part) if part else run
+        notes.extend(said)
         saved = max(run.candidates, key=lambda each: (each.numbered, each.counters.key))
         name = str(path if len(run.candidates) == 1 else run.locate(saved.path))
         with about(name):
             return NamedModel(name, stack.enter_context(open_model(saved, read, threads=True)))
 
+    notes: list[str] = []
     with ExitStack() as stack:
         before = None if base is None else opened(base, read)
         of_adapter = read.base if before is None or before.model.base else base
         after = opened(tuned, replace(read, base=of_adapter))
-        if after.model.base and not (before and before.model.base):
+        given = before and (before.model.base or after.model.holds_base)
+        if after.model.base and not given:
             before = NamedModel(before.name if before else after.model.base_name, after.model.base)
         if before is None:
             raise OptionError(
                 f"{after.name} is no adapter, so it does not say what its base is.",
                 "give both: `specstop diff BASE TUNED`.",
             )
-        yield _matched(before, after)
+        pair = _matched(before, after)
+        unchecked = [note for note in after.model.notes if note == UNCHECKED]
+        yield pair._replace(warnings=[*notes, *unchecked, *pair.warnings])
 
 
 def _matched(base: NamedModel, tuned: NamedModel) -> Pair:
-    theirs, ours = (_whole_matrices(side.model) for side in (base, tuned))
-    plain = {plain_key(key): key for key in theirs}
-    keys = {target: base_key(plain_key(key), plain) for key, target in ours.items()}
+    theirs, ours = (_whole_tensors(side.model) for side in (base, tuned))
+    in_base = BaseKeys(theirs)
+    keys = {target: in_base.find(key) for key, target in ours.items()}
+    matched = set(keys.values())
     shared = {t: key for t, key in keys.items() if key and theirs[key].shape == t.shape}
-    if not shared:
+    if not any(len(target.shape) > 1 for target in shared):
         raise MatrixError(
             f"{base.name} and {tuned.name} share no matrix of the same name and shape.",
             "give a model, and the one that it was trained from.",
         )
     left_out = {
         f"only {tuned.name} has them": [t.key for t, key in keys.items() if not key],
-        f"only {base.name} has them": [key for key in theirs if key not in keys.values()],
+        f"only {base.name} has them": [key for key in theirs if key not in matched],
         "their shapes differ": [t.key for t, key in keys.items() if key and t not in shared],
     }
     warnings = [f"Left out, as {why}: {_some(own)}." for why, own in left_out.items() if own]
     return Pair(base, tuned, shared, warnings)
 
 
-def _whole_matrices(model: Model) -> dict[str, Target]:
+def _whole_tensors(model: Model) -> dict[str, Target]:
     """A fused tensor counts as one."""
-    return {t.key: Target(t.key, shape=t.shape) for t in model.targets if len(t.shape) == 2}
+    return {t.key: Target(t.key, shape=t.shape) for t in model.targets}
 
 
 def _some(keys: list[str]) -> str:

@@ -1,6 +1,7 @@
 """Tensors that must not be analysed, each with its cause. Errors continue "<checkpoint> …"."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +22,7 @@ ADAPTER = re.compile(r"lora|adapter|ia3|linear_[ab]_", re.IGNORECASE)
 HARMLESS = re.compile(
     r"(base_layer\.)?(linear\.)?(bias|in_proj_bias|_extra_state)|(input|output)_(min|max)"
 )
+GATHER = "run its zero_to_fp32.py, or set stage3_gather_16bit_weights_on_model_save."
 CONSOLIDATE = "merge the ranks into one full checkpoint, or save with torch.distributed.checkpoint."
 
 
@@ -43,7 +45,7 @@ def check_matrix(key: str, matrix: Tensor, tensors: Mapping[str, Tensor]) -> Non
     if 0 in shape:
         raise MatrixError(
             f"holds an empty placeholder for {key!r}, as DeepSpeed ZeRO-3 leaves.",
-            "run its zero_to_fp32.py, or set stage3_gather_16bit_weights_on_model_save.",
+            GATHER,
         )
     if len(shape) != 2:
         raise MatrixError(
@@ -58,15 +60,15 @@ def check_matrix(key: str, matrix: Tensor, tensors: Mapping[str, Tensor]) -> Non
         )
 
 
-def check_alone(key: str, tensors: Mapping[str, Tensor], attends: bool) -> None:
+def check_alone(key: str, sorted_keys: list[str], attends: bool) -> None:
     """A tensor that we do not know beside a weight may change what the model makes of it."""
     module, wrapped, _ = key.partition(".base_layer.")
     if not wrapped:
         module = re.sub(r"(\.linear)?\.(weight|in_proj_weight)$", "", key)
     block = module.rpartition(".")[0] if attends else module
     own_module = wrapped or (attends and key.endswith(".weight"))
-    start = f"{block}."
-    for other in [other for other in tensors if other.startswith(start) and other != key]:
+    first, end = (bisect_left(sorted_keys, block + mark) for mark in "./")  # "/" follows "."
+    for other in (other for other in sorted_keys[first:end] if other != key):
         if other.startswith(f"{module}."):
             rest = other[len(module) + 1 :]
             unknown = bool(ADAPTER.search(rest) or (own_module and not HARMLESS.fullmatch(rest)))
