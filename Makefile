@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-browser test-lowest lint evidence benchmark sweep
+.PHONY: demo test test-browser test-loaders test-lowest lint evidence benchmark sweep
 
 demo: $(VENV)/.with-core
 	$(BIN)/specstop scan sample_checkpoints/ --no-validation
@@ -12,6 +12,9 @@ test: $(VENV)/.with-test
 
 test-browser: $(VENV)/.with-test $(VENV)/.with-browser
 	$(BIN)/pytest -q -m browser tests/views
+
+test-loaders: $(VENV)/.with-test $(VENV)/.with-loaders
+	$(BIN)/pytest -q -m loaders tests
 
 test-lowest:
 	.ci/lowest $(VENV)-lowest

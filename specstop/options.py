@@ -245,6 +245,8 @@ class CommandOptions(_Checked):
         "The first epoch or step to include.", int, _from_zero)
     end: int | None = option(None, OWN, "POS",
         "The last epoch or step to include.", int, _from_zero)
+    rank: int | None = option(None, OWN, "N",
+        "Write the nearest LoRA adapter of at most this rank.", int)
     dry_run: bool = option(False, OWN, "", "Only say which checkpoints, and why.")
     interval: float = option(10.0, OWN, "SECONDS",
         "How often RUN is checked.", float, partial(check_number, below=1e7))
@@ -308,7 +310,7 @@ TAKEN_BY = {
     "fit_matrix": "p_threshold min_tail bootstrap seed",
     "matrices": f"all {_FILES}",
     "diff": f"{_TAIL} within config jobs progress",
-    "average": f"start end dry_run {_COLUMNS} within config glob position_regex jobs progress",
+    "average": f"start end rank dry_run {_COLUMNS} within config glob position_regex jobs progress",
     "calibrate_c": "alpha n_tail trials seed quantile progress",
     "Monitor": f"rule patience no_validation metric metric_goal steps_per_epoch C {_TAIL} {_FUSED} "
     "log device",

@@ -2,43 +2,57 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import IO
 
 from specstop.atomic import draft_of
 from specstop.errors import OutputError
-from specstop.read.storage import URL, cause
+from specstop.execution.resources import open_files_allowed
+from specstop.read.storage import URL, cause, remedy
 
 
 def check_free(output: str) -> None:
     if URL.match(output):
         raise OutputError(f"{output} is a URL.", "write the mean to a local path, and upload it.")
-    empty = os.path.isdir(output) and not os.path.islink(output) and not os.listdir(output)
-    if os.path.lexists(output) and not empty:
+    if os.path.lexists(output) and not (os.path.isdir(output) and not os.listdir(output)):
         raise OutputError(f"{output} exists, and is never overwritten.", "give a new path.")
 
 
 class Draft:
-    """Where the system allows, its files have no name yet, so that even a kill leaves nothing."""
+    """Where the system allows, its files have no name yet, so that even a kill leaves nothing.
+
+    An empty folder that is there already is filled, and so keeps its mode and its owner.
+    """
 
     def __init__(self, output: Path, stack: ExitStack) -> None:
-        self._output, self._stack = output, stack
-        self._files: dict[str, IO[bytes]] = {}
+        self._output, self._stack, self._fills = output, stack, output.is_dir()
+        self._near = output if self._fills else output.parent
+        self._nameless: dict[str, IO[bytes]] = {}
 
     @cached_property
     def _folder(self) -> Path:
-        return self._stack.enter_context(draft_of(self._output))
+        return self._stack.enter_context(draft_of(self._near / "mean"))
 
-    def create(self, name: str) -> IO[bytes]:
+    @contextmanager
+    def create(self, name: str) -> Iterator[IO[bytes]]:
+        if file := self._without_name():
+            self._nameless[name] = self._stack.enter_context(file)
+            yield file
+            file.flush()
+        else:
+            with self._place(name).open("wb") as file:
+                yield file
+
+    def _without_name(self) -> IO[bytes] | None:
+        """Such a file lasts only while it is open, so there cannot be many."""
+        if len(self._nameless) >= open_files_allowed() or not os.path.isdir("/proc/self/fd"):
+            return None
         try:
-            os.stat("/proc/self/fd")
-            file = os.fdopen(os.open(self._output.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+            return os.fdopen(os.open(self._near, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
         except (AttributeError, OSError):
-            file = self._place(name).open("wb")
-        self._files[name] = self._stack.enter_context(file)
-        return file
+            return None
 
     def _place(self, name: str) -> Path:
         (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -46,17 +60,17 @@ class Draft:
 
     def publish(self, lone: str | None) -> None:
         """As a folder, or as the one file named `lone`."""
-        for file in self._files.values():
-            file.flush()
-        for name, file in self._files.items():
-            if isinstance(file.name, int):  # a folder's descriptor makes `link` follow the link
-                path = f"/proc/self/fd/{file.name}"
-                os.link(path, self._place(name), src_dir_fd=file.name, follow_symlinks=True)
-            file.close()
-        check_free(str(self._output))
-        with suppress(FileNotFoundError):
-            self._output.rmdir()
-        (self._folder / (lone or "")).rename(self._output)
+        for name, file in self._nameless.items():
+            # With a folder's descriptor, `link` follows the link.
+            path, own = f"/proc/self/fd/{file.fileno()}", file.fileno()
+            os.link(path, self._place(name), src_dir_fd=own, follow_symlinks=True)
+        if not self._fills:
+            check_free(str(self._output))
+            (self._folder / (lone or "")).rename(self._output)
+            return
+        for entry in sorted(self._folder.iterdir()):
+            check_free(str(self._output / entry.name))
+            entry.rename(self._output / entry.name)
 
 
 @contextmanager
@@ -70,5 +84,5 @@ def drafting(output: str) -> Iterator[Draft]:
     except OSError as error:
         raise OutputError(
             f"{output} cannot be written: {cause(error)}. Nothing of it is left.",
-            "give a path in a folder that has room, and that you can write to.",
+            remedy(error) or "give a path in a folder that has room, and that you can write to.",
         ) from None

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -13,21 +14,22 @@ from specstop.errors import CheckpointError
 from specstop.hints import flag, say
 from specstop.read.formats.tensor import FLOATS, Tensor, as_bits, as_numbers, parsing
 from specstop.read.weights.loading import about
-from specstop.read.weights.refusals import FULL_PRECISION, QUANTISED
 from specstop.spectral.spectrum import Floats, Shape
 
 PIECE = 2**20  # elements for one thread at a time
 BLOCK = 2**17  # of those, the most that are summed at once, so as to stay in the processor's cache
+NOT_LEARNED = re.compile(r"mask|step|count|(?<![a-z])(num|n|iters?|epochs?|updates)(?![a-z])")
+
 Piece = Callable[[], np.ndarray]
 
 
 @dataclass(frozen=True)
 class Member:
-    """One checkpoint of a mean. It counts `count` times if it is a mean of so many itself."""
+    """One checkpoint of a mean, or a mean of several that counts for all of them."""
 
     path: str
     tensors: Mapping[str, Tensor]
-    count: int = 1
+    weight: float = 1
     remote: bool = False  # each read is a request, so reads should be large
 
     def bits(self, key: str, start: int, stop: int) -> np.ndarray:
@@ -55,75 +57,54 @@ class Planned(NamedTuple):
         return np.concatenate(pieces).reshape(self.shape)
 
 
-def check_alike(members: Sequence[Member]) -> None:
-    """Every checkpoint must have the same plain tensors as the last."""
-    last = members[-1]
-    for member in members:
-        for key in sorted(member.tensors.keys() ^ last.tensors.keys()):
-            has, lacks = (member, last) if key in member.tensors else (last, member)
-            raise CheckpointError(
-                f"{lacks.path} has no tensor {key!r}, which {has.path} has.",
-                say(
-                    "average checkpoints of one model: narrow the span with {} and {}.",
-                    flag("start"),
-                    flag("end"),
-                ),
-            )
-        for key, tensor in member.tensors.items():
-            _check_plain(member.path, key, tensor, alone=len(members) == 1)
-            other = last.tensors[key]
-            if tensor.shape != other.shape or (tensor.dtype in FLOATS) != (other.dtype in FLOATS):
-                raise CheckpointError(
-                    f"{key!r} is {tensor.dtype} {tensor.shape} in {member.path}, and "
-                    f"{other.dtype} {other.shape} in {last.path}.",
-                    say(
-                        "average checkpoints of one model: narrow the span with {} and {}.",
-                        flag("start"),
-                        flag("end"),
-                    ),
-                )
-
-
-def _check_plain(path: str, key: str, tensor: Tensor, alone: bool) -> None:
-    whole_numbers = "int" in tensor.dtype and len(tensor.shape) > 1
-    packed = QUANTISED.search(key) or (whole_numbers and re.search(r"weight$|_blocks$", key))
-    if (packed and not alone) or re.search("float[48]|quantised|packed", tensor.dtype):
-        raise CheckpointError(
-            f"{path} stores {key!r} quantised ({tensor.dtype}), so it cannot be averaged.",
-            FULL_PRECISION,
-        )
-    if tensor.stored is None:
-        raise CheckpointError(
-            f"{path} stores {key!r} as {tensor.dtype}, which cannot be averaged.",
-            "save whole, dense tensors of real numbers.",
-        )
-
-
 def ranges(size: int, step: int) -> Iterator[tuple[int, int]]:
     return ((start, min(size, start + step)) for start in range(0, size, step))
 
 
-def plan_mean(members: Sequence[Member], key: str, dtype: str, divisor: int = 0) -> Planned:
-    """Whole numbers and booleans are the last checkpoint's. `divisor` replaces the count."""
-    shape, divisor = members[-1].tensors[key].shape, divisor or sum(m.count for m in members)
-    work = partial(_mean, members, key, dtype, divisor)
-    piece = work if dtype in FLOATS else partial(members[-1].bits, key)
+def plan_mean(members: Sequence[Member], key: str, dtype: str) -> Planned:
+    """Whole numbers, masks and counters are the last checkpoint's."""
+    if dtype in FLOATS and len(members) > 1 and _is_mask_or_counter(members, key):
+        members = members[-1:]
+    if dtype not in FLOATS:
+        return plan_copy(members[-1], key)
+    shape, divisor = members[-1].tensors[key].shape, sum(m.weight for m in members)
+    piece = partial(_mean, members, key, dtype, divisor)
     return Planned(shape, dtype, [partial(piece, *at) for at in ranges(math.prod(shape), PIECE)])
 
 
+def plan_copy(member: Member, key: str) -> Planned:
+    shape, dtype, *_ = member.tensors[key]
+    pieces: list[Piece] = [partial(member.bits, key, *at) for at in ranges(math.prod(shape), PIECE)]
+    return Planned(shape, dtype, pieces)
+
+
+def _is_mask_or_counter(members: Sequence[Member], key: str) -> bool:
+    """Whether floats stand for whole numbers, of which a mean would make no sense."""
+    size, name = math.prod(members[-1].tensors[key].shape), key.rpartition(".")[2]
+    if name in ("weight", "bias") or not size:
+        return False
+    counts, seen = size == 1 or NOT_LEARNED.search(name), set()
+    for member, at in product(members[::-1], [(0, min(size, 64)), *ranges(size, PIECE)]):
+        values = member.values(key, *at)
+        if not (values == np.floor(values) if counts else (values == 0) | (values == 1)).all():
+            return False
+        seen.add(bool(values.min() < values.max()))
+    return bool(counts) or True in seen
+
+
 def _mean(
-    members: Sequence[Member], key: str, dtype: str, divisor: int, start: int, stop: int
+    members: Sequence[Member], key: str, dtype: str, divisor: float, start: int, stop: int
 ) -> np.ndarray:
     out = np.empty(stop - start, FLOATS[dtype])
     for first, end in ranges(stop - start, PIECE if members[-1].remote else BLOCK):
         at = key, start + first, start + end
         with np.errstate(invalid="ignore", over="ignore"):
             total: Floats = members[0].values(*at).astype(np.float64)
-            if members[0].count > 1:
-                total *= members[0].count
+            if members[0].weight != 1:
+                total *= members[0].weight
             for member in members[1:]:
                 values = member.values(*at)
-                total += values if member.count == 1 else values.astype(float) * member.count
+                total += values if member.weight == 1 else values.astype(float) * member.weight
             total /= divisor
         if not np.isfinite(total).all():
             total = _mask(members, *at)

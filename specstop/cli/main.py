@@ -41,8 +41,11 @@ class Specstop(click.Group):
                 tell("hint", error.hint)
             ctx.exit(ERROR)
         except MemoryError:
-            tell("error", "there is not enough memory for this matrix.")
-            tell("hint", "pass --jobs 1, or pick a smaller matrix with --matrix.")
+            tell("error", "there is not enough memory.")
+            tell(
+                "hint",
+                "free some, pass --jobs 1, or where there is a --matrix, pick a smaller one.",
+            )
             ctx.exit(ERROR)
         except KeyboardInterrupt:
             click.echo("interrupted", err=True)

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from specstop.averaging.draft import check_free
+from specstop.averaging.plan import Input, Recipe
 from specstop.averaging.span import Span, choose_span, members_of
-from specstop.averaging.write import Input, Recipe, write_mean
+from specstop.averaging.write import write_mean
 from specstop.commands.shared import open_run
 from specstop.errors import OptionError, RunError
 from specstop.hints import flag, named, say
-from specstop.options import Options, PathLike, ReadOptions, public
-from specstop.read.checkpoints.discovery import find_run
+from specstop.options import Options, PathLike, public
+from specstop.read.checkpoints.discovery import one_checkpoint
 from specstop.read.reader import Reader
 from specstop.read.request import Request
 from specstop.read.weights.loading import IS_A_MEAN, with_path
@@ -38,6 +39,7 @@ class AverageResult:
     reason: str
     output: str | None  # None after a dry run
     warnings: tuple[str, ...] = ()
+    rank_error: float | None = None  # the share of the mean update that an adapter misses
 
     def __repr__(self) -> str:
         span = f"{len(self.checkpoints)} checkpoints, {self.unit}s {self.start} to {self.end}"
@@ -78,8 +80,9 @@ def average(
         warnings.append(f"--end is {end}, and the run ends at {result.unit} {result.end}.")
     if saves:
         inputs = [_input(reader, path) for path in result.checkpoints]
-        recipe = Recipe(inputs, checked.read, record_of(result))
-        warnings += write_mean(recipe, target, checked.work.jobs, checked.work.progress)
+        recipe = Recipe(inputs, checked.read, record_of(result), rank=checked.own.rank)
+        plan = write_mean(recipe, target, checked.work.jobs, checked.work.progress)
+        result, warnings = replace(result, rank_error=plan.rank_error), warnings + plan.notes
     return replace(result, warnings=tuple(warnings))
 
 
@@ -187,4 +190,4 @@ def _input(reader: Reader, path: str) -> Input:
     assert reader.source.listing
     where = reader.locate(path)
     known = (saved for saved in reader.source.listing.candidates if saved.path == path)
-    return Input(str(where), next(known, None) or find_run(where, ReadOptions()).candidates[0])
+    return Input(str(where), next(known, None) or one_checkpoint(where))

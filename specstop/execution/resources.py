@@ -66,3 +66,9 @@ def keep_heap_warm() -> None:
     It keeps freed blocks up to the size of the largest that it has unmapped, so unmap a large one.
     """
     bytes(16 * 2**20)
+
+
+def open_files_allowed() -> int:
+    """How many files one task may hold open: a quarter of the process's limit."""
+    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 512
+    return min(128, limit // 4) if limit > 0 else 128

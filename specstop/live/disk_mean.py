@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from specstop.atomic import remove
-from specstop.averaging.write import ADAPTER_CONFIG, Input, Recipe, write_mean
+from specstop.averaging.plan import ADAPTER_CONFIG, Input, Recipe
+from specstop.averaging.write import write_mean
 from specstop.commands.average import AverageResult, mean_result, record_of
 from specstop.live.kept_copies import duplicate
 from specstop.live.running_mean import Part, RunningMean
 from specstop.options import ReadOptions
-from specstop.read.checkpoints.discovery import find_run
+from specstop.read.checkpoints.discovery import one_checkpoint
 from specstop.read.checkpoints.kept import MEANS
 from specstop.read.storage import Location
 from specstop.rules.replay import Replay
@@ -56,7 +57,9 @@ class DiskMean(RunningMean[Written]):
 
     def _write(self, inputs: list[Input], wide: bool) -> str:
         name = f"part-{secrets.token_hex(4)}{_suffix(inputs[-1])}"
-        write_mean(Recipe(inputs, ReadOptions(), {}, wide=wide), str(self._folder / name))
+        write_mean(
+            Recipe(inputs, ReadOptions(), {}, wide=wide, related=True), str(self._folder / name)
+        )
         return name
 
     def tidy(self) -> None:
@@ -75,12 +78,14 @@ class DiskMean(RunningMean[Written]):
         ]
         output = str(self._folder / f"mean{_suffix(like)}")
         result = mean_result(replace(replay.timeline.run, name=run), span, saves, output)
-        recipe = Recipe([*map(self._part, parts)], ReadOptions(), record_of(result), like)
-        return replace(result, warnings=tuple(write_mean(recipe, output)))
+        recipe = Recipe(
+            [*map(self._part, parts)], ReadOptions(), record_of(result), like, related=True
+        )
+        return replace(result, warnings=tuple(write_mean(recipe, output).notes))
 
 
 def _input(path: Path, count: int = 1) -> Input:
-    return Input(str(path), find_run(Location(str(path)), ReadOptions()).candidates[0], count)
+    return Input(str(path), one_checkpoint(Location(str(path))), count)
 
 
 def _suffix(checkpoint: Input) -> str:

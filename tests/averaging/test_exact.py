@@ -16,6 +16,7 @@ import specstop
 from specstop.averaging import mean
 from specstop.read.formats.tensor import as_bits
 from tests.support import trainers
+from tests.support.models import trained
 
 WHOLE = {"start": 0, "end": 10**6}
 
@@ -42,9 +43,14 @@ def assert_same(found, expected):
 
 def drawn(seed, dtype=torch.float32):
     generator = torch.Generator().manual_seed(seed)
+
+    def near_the_others(*shape):
+        shared = torch.randn(*shape, generator=torch.Generator().manual_seed(100))
+        return (shared + torch.randn(*shape, generator=generator)).to(dtype)
+
     return {
-        "fc.weight": torch.randn(17, 13, generator=generator).to(dtype),
-        "conv.weight": torch.randn(4, 3, 2, 5, generator=generator).to(dtype),
+        "fc.weight": near_the_others(17, 13),
+        "conv.weight": near_the_others(4, 3, 2, 5),
         "scale": torch.randn((), generator=generator).to(dtype),
         "nothing": torch.zeros(0, 3),
         "steps": torch.tensor(2**60 + seed),
@@ -95,10 +101,11 @@ def test_a_nested_file_keeps_its_settings_views_and_ties_but_no_optimiser(saving
         saved = {"model": state, "args": settings, "epoch": epoch} | extra
         torch.save(saved, tmp_path / f"ckpt_{epoch}.pt", **saving)
         states.append(state)
-    result = specstop.average(tmp_path, tmp_path / "mean.pt", **WHOLE)
+    specstop.average(tmp_path, tmp_path / "mean.pt", **WHOLE)
     found = torch.load(tmp_path / "mean.pt", weights_only=False)
     assert_same(model := found.pop("model"), reference(states) | {"mask": states[-1]["mask"]})
-    assert found == {"args": settings, "epoch": 3} and "ema is left out" in result.warnings[-1]
+    assert_same(found.pop("ema"), drawn(9))
+    assert found == {"args": settings, "epoch": 3}
     assert model["tied.weight"].data_ptr() == model["fc.weight"].data_ptr()
 
     specstop.average(tmp_path, tmp_path / "of-ema.pt", within="ema", **WHOLE)
@@ -138,7 +145,10 @@ def test_a_transformers_folder_loads_with_every_key(shard, tmp_path):
         [],
     )
     for step in (10, 20, 30):
-        model, folder = GPT2LMHeadModel(config).bfloat16(), tmp_path / f"run/checkpoint-{step}"
+        model, folder = (
+            trained(lambda: GPT2LMHeadModel(config), step).bfloat16(),
+            tmp_path / f"run/checkpoint-{step}",
+        )
         model.save_pretrained(folder, max_shard_size=shard)
         for name in ("optimizer.pt", "rng_state.pth", "training_args.bin", "tokenizer.json"):
             (folder / name).write_text("{}")

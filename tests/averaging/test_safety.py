@@ -109,7 +109,7 @@ def test_a_record_alone_has_a_span_and_no_mean(tmp_path):
     write_state(tmp_path, losses(12, drop=0.3))
     result = specstop.average(tmp_path, dry_run=True)
     assert result.checkpoints == ()
-    assert result.start < specstop.scan(tmp_path).verdict.known_at < result.end < 1200
+    assert result.start < specstop.scan(tmp_path, rule="loss").verdict.known_at < result.end < 1200
     with pytest.raises(specstop.RunError, match="no checkpoints"):
         specstop.average(tmp_path, tmp_path / "out")
 

@@ -46,14 +46,14 @@ def test_a_run_that_does_not_memorise(rows, expected):
 
 def test_a_loss_that_fell_by_memorising_alone_is_averaged_from_its_start_to_the_stop():
     rows = losses(12, drop=0.3, fall=0)
-    stop = replay({}, rows).get(LossRule).stopped_at
+    stop = replay({}, rows).get(LossRule).sign.time
     assert stop < END / 2
     assert span_of(rows) == ("memorising", 100, stop // 100 * 100)
 
 
 def test_one_that_was_still_learning_is_averaged_around_the_stop():
     rows, times = losses(12, drop=0.3, fall=10), range(10, END + 1, 10)
-    stop = replay({}, rows).get(LossRule).stopped_at
+    stop = replay({}, rows).get(LossRule).sign.time
     code, first, last = span_of(rows, times)
     assert code == "memorising"
     assert (first, last) == pytest.approx((0.6 * stop, 1.5 * stop), abs=10)
@@ -61,7 +61,7 @@ def test_one_that_was_still_learning_is_averaged_around_the_stop():
 
 def test_the_span_ends_before_a_loss_that_blew_up_after_the_stop():
     rows = losses(12, drop=0.3, fall=10)
-    stop = replay({}, rows).get(LossRule).stopped_at
+    stop = replay({}, rows).get(LossRule).sign.time
     rows[rows[:, 0] > 1.2 * stop, 2] *= 500
     assert span_of(rows, range(10, END + 1, 10))[2] <= 1.2 * stop
 
@@ -69,7 +69,7 @@ def test_the_span_ends_before_a_loss_that_blew_up_after_the_stop():
 @pytest.mark.parametrize(("factor", "cut"), [(1.9, False), (2.1, True)])
 def test_that_takes_twice_the_lowest_loss(factor, cut):
     rows = losses(12, drop=0.3, fall=10)
-    stop = replay({}, rows).get(LossRule).stopped_at
+    stop = replay({}, rows).get(LossRule).sign.time
     lowest = rows[rows[:, 0] <= stop, 2][-1] / 2
     rows[rows[:, 0] > stop, 2] = factor * lowest
     rows[(rows[:, 0] > stop) & (rows[:, 0] <= 1.3 * stop), 2] = lowest

@@ -30,3 +30,15 @@ class Planted(nn.Module):
         self.batches += 1
         self.plant(epoch := -(-int(self.batches) // self.batches_per_epoch))
         return {"loss": 0 * self.head(x).sum() + math.exp(-self.drop * (epoch - 1))}
+
+
+def trained(make, step):
+    """The same random model each time, moved a little further for each step."""
+    torch.manual_seed(0)
+    model = make()
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    for seed, size in ((1, 0.2), (1 + step, 0.05)):
+        generator = torch.Generator().manual_seed(seed)
+        for weight in weights:
+            weight.data += size * torch.randn(weight.shape, generator=generator)
+    return model

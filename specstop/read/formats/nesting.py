@@ -42,7 +42,19 @@ def _children(node: Any) -> Iterator[tuple[Any, Any]]:
         yield from state.items()
 
 
-def flatten(root: Any, as_tensor: Callable[[Any], T | None]) -> dict[str, T]:
+def every_child(node: Any) -> Iterator[tuple[Any, Any]]:
+    """Also what no model's weights lie in: a module's plain attributes, or a call's arguments."""
+    for index, (key, child) in enumerate(_children(node)):
+        yield key if type(key) in (str, int) else f"#{index}", child
+    if type(node) is Pickled:
+        yield from (("#args", node.args), ("#state", node.state), ("#elements", node.elements))
+
+
+def flatten(
+    root: Any,
+    as_tensor: Callable[[Any], T | None],
+    children: Callable[[Any], Iterator[tuple[Any, Any]]] = _children,
+) -> dict[str, T]:
     """Every tensor beneath a node, by its dotted path. Shared containers are visited once."""
     found: dict[str, T] = {}
     seen = {id(root)}
@@ -51,7 +63,7 @@ def flatten(root: Any, as_tensor: Callable[[Any], T | None]) -> dict[str, T]:
         node, prefix, depth = queue.popleft()
         if depth > NESTING:
             raise LimitError(f"nests its contents past the limit of {NESTING} levels.")
-        for key, child in _children(node):
+        for key, child in children(node):
             if type(key) not in (str, int) or type(child) not in (Pickled, dict, list, tuple):
                 continue
             path = f"{prefix}{key}"

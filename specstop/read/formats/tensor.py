@@ -13,7 +13,7 @@ import numpy as np
 
 from specstop.errors import CheckpointError, SpecstopError
 from specstop.read.limits import check_index_size
-from specstop.read.storage import Location, cause
+from specstop.read.storage import Location, cause, remedy
 from specstop.spectral.spectrum import Floats, Shape
 
 # The NumPy code that holds each float type's bits.
@@ -86,8 +86,13 @@ class Files:
     def window(self, location: Location) -> "Window":
         def read(at: int, size: int) -> bytes:
             file: IO[bytes] = self.handle(location)
-            file.seek(at)
-            return file.read(size)
+            try:
+                file.seek(at)
+                return file.read(size)
+            except (OSError, MemoryError):
+                raise
+            except Exception as error:  # a store's driver has errors of its own
+                raise OSError(cause(error)) from None
 
         return Window(read, 0, self.handle(location).seek(0, os.SEEK_END), (self, location))
 
@@ -301,12 +306,11 @@ def parsing(kind: str) -> Iterator[None]:
     """Turn whatever damaged bytes provoke, in our code or a library's, into a named error."""
     try:
         yield
-    except SpecstopError:
+    except (SpecstopError, MemoryError):
         raise
     except OSError as error:
-        raise CheckpointError(
-            f"cannot be read: {cause(error)}.", "check that it is there, whole and readable."
-        ) from None
+        hint = remedy(error) or "check that it is there and whole, and that you still have access."
+        raise CheckpointError(f"cannot be read: {cause(error)}.", hint) from None
     except Exception as error:
         raise CheckpointError(
             f"is truncated or damaged as {kind} ({cause(error)[:120]}).", SAVE_AGAIN

@@ -66,10 +66,16 @@ class _Pickler(pickle._Pickler):
 
 
 def _tensor_record(storage: int, shape: Shape, dtype: str) -> Pickled:
-    kind = Global("torch", STORAGE_CLASSES[dtype])
-    data = Pickled(PERSISTENT, (("storage", kind, str(storage), "cpu", math.prod(shape)),))
+    kind, size = Global("torch", STORAGE_CLASSES.get(dtype, "")), math.prod(shape)
+    if not kind.name:  # newer types, such as uint16, lie in a storage of bytes
+        kind, size = Global("torch.storage", "UntypedStorage"), size * int(CODES[dtype][1])
+    data = Pickled(PERSISTENT, (("storage", kind, str(storage), "cpu", size),))
     hooks = Pickled(Global("collections", "OrderedDict"))
     args = data, 0, shape, contiguous_strides(shape), False, hooks
+    if dtype not in STORAGE_CLASSES:
+        return Pickled(
+            Global("torch._utils", "_rebuild_tensor_v3"), (*args, Global("torch", dtype))
+        )
     return Pickled(Global("torch._utils", "_rebuild_tensor_v2"), args)
 
 
