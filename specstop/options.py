@@ -310,7 +310,8 @@ TAKEN_BY = {
     "fit_matrix": "p_threshold min_tail bootstrap seed",
     "matrices": f"all {_FILES}",
     "diff": f"{_TAIL} within config jobs progress",
-    "average": f"start end rank dry_run {_COLUMNS} within config glob position_regex jobs progress",
+    "average": f"start end rank dry_run metric metric_goal no_validation {_COLUMNS} within config "
+    "glob position_regex jobs progress",
     "calibrate_c": "alpha n_tail trials seed quantile progress",
     "Monitor": f"rule patience no_validation metric metric_goal steps_per_epoch C {_TAIL} {_FUSED} "
     "log device",

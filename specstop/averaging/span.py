@@ -1,7 +1,8 @@
-"""Which stretch of a run to average, by its training loss alone.
+"""Which checkpoints of a run to average, and how much each counts.
 
-Early checkpoints spoil a mean while the model is still learning, and improve it once the loss falls
-mostly by memorising. docs/average.md has the rule, and docs/evidence.md how it was chosen.
+With a validation metric, they are the valley around its best. Otherwise the training loss decides:
+early checkpoints spoil a mean while the model is still learning, and improve it once the loss falls
+mostly by memorising. docs/average.md has the rule, and docs/evidence.md how well it does.
 """
 
 import math
@@ -10,103 +11,163 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from specstop.rules.keep import nearest
+import numpy as np
+
+from specstop.averaging import upsets
+from specstop.rules import stalling
+from specstop.rules.keep import best_by_metric, nearest
 from specstop.rules.loss import LossRule
 from specstop.rules.loss_curve import LossCurve
 from specstop.rules.replay import Replay
+from specstop.rules.timeline import Timeline
 from specstop.run.clock import EPSILON
 from specstop.run.run import Save
 
-WIDE, HALF, NARROW = 0.3, 0.5, 0.8  # where a span starts, as a share of its end
-BEFORE_STOP, AFTER_STOP = 0.6, 1.5  # a span around the stop, as shares of the stop's time
-RISEN = 2.0  # times the lowest loss
+VALLEY, RIDGE = 2 / 3, 5 / 3  # of the metric's margin, so 2% and 5% of a loss
+QUARTER, FIFTH = 0.75, 0.8  # where a span starts, as a share of its end
+BEFORE_SIGN, AFTER_SIGN = 0.6, 1.5  # a span around the sign of memorising, as shares of its time
 LEAST_DROP = 0.02  # at each new epoch, less one standard error
 MEMORISED = 0.55  # the share of a quarter's fall that the drops must explain
 UNSLOWED = 0.9  # the last quarter's fall, over that of the one before
 LEAST_FALL, MANY_EPOCHS = 0.05, 4
 STEEP = 0.2  # the fall of the log loss into the last quarter
 STEADY, DECAYED = 0.9, 0.5  # the learning rate, over that at half the time
-FROM_THE_START = "The loss fell mostly by memorising, so the span starts with the run."
+EVEN = 1.1  # gaps between checkpoints that differ by less count as equal
 
 
 @dataclass(frozen=True)
 class Span:
-    """The times after `start`, up to and including `end`."""
+    """The times after `start`, up to and including `end`, but for those `left_out`."""
 
     start: float
     end: float
     code: str
     reason: str
+    rests_on: str = "training_loss"  # or "score", "validation", "options" or "nothing"
+    left_out: frozenset[float] = frozenset()
 
 
 def choose_span(replay: Replay, times: Sequence[float], end: float | None = None) -> Span:
     """`times` are those of the checkpoints, and `end` one at which the user wants it to end."""
-    loss, curve, label = replay.get(LossRule), replay.timeline.curve, replay.timeline.clock.label
-    last, decision = times[-1] if times else curve.now, loss.decide()
-    if end is not None:
-        span = _ending_at(min(end, last), loss, curve)
-        span = replace(span, end=end, reason=f"You gave its end. {span.reason}")
-    elif decision.code == "memorising":
-        span = _after_memorising(last, loss, curve, label(loss.sign.time if loss.sign else 0))
-    elif decision.code == "diverged" and decision.not_after is not None:
-        before = [time for time in times if time <= decision.not_after + EPSILON]
-        span = _ending_at(before[-1] if before else decision.not_after, loss, curve)
-        reason = f"The training diverged, so the span ends at {label(span.end)}. {span.reason}"
-        span = replace(span, code="diverged", reason=reason)
-    else:
-        span = _ending_at(last, loss, curve)
-    if times and span.start < span.end and len(members_of(span, times)) == 1:
-        reason = f"{span.reason} A mean needs more checkpoints from there than the run has."
-        return replace(span, reason=reason)
-    return span
+    timeline = replay.timeline
+    times = [time for time in times if end is None or time <= end + EPSILON] or times[:1]
+    if not (span := _valley(timeline, times, end)):
+        span = _by_the_loss(replay, times, end)
+        inside = [time for time in times if span.start + EPSILON < time <= span.end + EPSILON]
+        span = replace(span, left_out=frozenset(upsets.in_spikes(timeline, inside)))
+    reason = span.reason if end is None else f"You gave its end. {span.reason}"
+    if span.left_out:
+        labels = ", ".join(map(timeline.clock.label, sorted(span.left_out)[:5]))
+        reason += f" Left out, for a spike: {labels}."
+    return replace(span, reason=reason)
 
 
 def members_of(span: Span, times: Sequence[float]) -> list[float]:
     """The times in the span or, if none is, the one nearest to its end."""
-    inside = [time for time in times if span.start + EPSILON < time <= span.end + EPSILON]
-    return inside or [nearest([*map(Save, times)], span.end, span.end).time]
+    sound = [time for time in times if time not in span.left_out] or times
+    inside = [time for time in sound if span.start + EPSILON < time <= span.end + EPSILON]
+    return inside or [nearest([*map(Save, sound)], span.end, span.end).time]
 
 
-def _after_memorising(last: float, loss: LossRule, curve: LossCurve, when: str) -> Span:
-    stop, reason = (
-        min(last, loss.sign.time if loss.sign else last),
-        f"The model is memorising its data by {when}.",
+def weights_of(members: Sequence[float], times: Sequence[float]) -> list[float]:
+    """Each member's share of the mean: the time since the checkpoint before it."""
+    gaps = {b: b - a for a, b in pairwise([0, *times])}
+    own = [gaps[time] for time in members]
+    if own[1:]:  # those before the first may have been deleted
+        own[0] = min(own[0], own[1]) or own[1]
+    if max(own) <= EVEN * min(own):
+        return [1 / len(own)] * len(own)
+    return [gap / sum(own) for gap in own]
+
+
+def is_on_ridge(timeline: Timeline, time: float) -> bool:
+    """Whether the metric rules a checkpoint out of every valley, however the run goes on."""
+    if not (metric := timeline.whole_metric) or not np.isfinite(metric.values).any():
+        return False
+    values, measured = metric.at(np.array([time]))
+    excess = metric.costs(values)[0] - metric.costs(metric.values).min()
+    return bool(measured[0] and excess > RIDGE * stalling.margin(metric))
+
+
+def _valley(timeline: Timeline, times: Sequence[float], end: float | None) -> Span | None:
+    if not (metric := timeline.whole_metric):
+        return None
+    times = times or metric.until(math.inf if end is None else end).times.tolist()
+    if not times or not (best := best_by_metric(metric, [*map(Save, times)])):
+        return None
+    costs = metric.costs(metric.at(np.array(times))[0])
+    excess = costs - costs[at := times.index(best.time)]
+    margin = stalling.margin(metric)
+    ridge = excess > RIDGE * margin
+    # One checkpoint on a ridge is a spike. Two in a row end the valley.
+    walls = np.flatnonzero(ridge[1:] & ridge[:-1])
+    first, last = max(walls[walls < at], default=0), min(walls[walls > at], default=len(times) - 1)
+    floor = first + np.flatnonzero(excess[first : last + 1] <= VALLEY * margin)
+    reason = (
+        f"The span rests on {metric.name}: it is the valley around the best checkpoint, at "
+        f"{timeline.clock.label(best.time)}, within {VALLEY * margin:.2g} of its value."
     )
-    if any(_memorised(stop, loss, curve)[:1]):
-        return Span(0, stop, "memorising", f"{reason} {FROM_THE_START} It ends there.")
-    if curve.level > RISEN * curve.lowest:  # it went on, and may have diverged
-        last = min(last, max(stop, curve.lowest_at))
-    reason += " It was still learning too, so the span lies around that point."
-    return Span(BEFORE_STOP * stop, min(last, AFTER_STOP * stop), "memorising", reason)
+    spikes = frozenset(times[i] for i in range(floor[0], floor[-1]) if ridge[i])
+    return Span(
+        times[floor[0]] - 2 * EPSILON, times[floor[-1]], "valley", reason, "validation", spikes
+    )
+
+
+def _by_the_loss(replay: Replay, times: Sequence[float], end: float | None) -> Span:
+    loss, timeline = replay.get(LossRule), replay.timeline
+    last, code, cut = times[-1] if times else min(timeline.curve.now, end or math.inf), "", ""
+    sound = upsets.before_collapse(timeline, times or timeline.curve.times)
+    if end is None and sound and sound < last:
+        code, cut, last = "collapsed", "The loss jumped and stayed high", sound
+    if end is None and loss.lost:
+        limit = sound or loss.lost.decision.not_after
+        last = max((time for time in times if time <= limit + EPSILON), default=min(last, limit))
+        code, cut = "diverged", "The training diverged"
+    if end is None and loss.sign:
+        return _around_the_sign(loss.sign.time, last, loss, timeline)
+    span = _ending_at(last, loss, timeline.curve)
+    reason = f"{cut}, so the span ends at {timeline.clock.label(last)}. {span.reason}"
+    return replace(span, code=code, reason=reason) if cut else span
+
+
+def _around_the_sign(shown: float, last: float, loss: LossRule, timeline: Timeline) -> Span:
+    reason = (
+        "The span rests on the training loss, which shows the sign of memorising by "
+        f"{timeline.clock.label(shown)}."
+    )
+    if fell_by_memorising(shown := min(last, shown), loss):
+        reason += " It fell mostly by that, so the span runs from the start to there."
+        return Span(0, shown, "memorising", reason)
+    reason += " The model was still learning too, so the span lies around that point."
+    return Span(BEFORE_SIGN * shown, min(last, AFTER_SIGN * shown), "memorising", reason)
+
+
+def fell_by_memorising(end: float, loss: LossRule) -> bool:
+    """From the start of the run."""
+    return any(_memorised(end, loss, loss.timeline.curve)[:1])
 
 
 def _ending_at(end: float, loss: LossRule, curve: LossCurve) -> Span:
     if not (falls := _falls(end, curve)):
-        reason = "No training loss shows how this run went, so the span is its last fifth."
-        return Span(NARROW * end, end, "no_training_record", reason)
-    if any(memorised := _memorised(end, loss, curve)):
-        later = "Of late it falls mostly by memorising, so the span is the later half."
-        reason = "The training loss drops each time an epoch begins. "
-        reason += FROM_THE_START if memorised[0] else later
-        return Span(0 if memorised[0] else HALF * end, end, "may_overfit", reason)
+        reason = "No metric or training loss shows how this run went. Its last fifth is a guess."
+        return Span(FIFTH * end, end, "no_training_record", reason, "nothing")
     at = bisect_right(curve.times, end + EPSILON) - 1
     halfway = curve.rates[bisect_left(curve.times, end / 2)]
     rate = curve.rates[at] / halfway if halfway > 0 else math.nan
     unslowed = falls[2] > max(LEAST_FALL, UNSLOWED * falls[1])
-    if unslowed and rate > STEADY and curve.epochs[at] > MANY_EPOCHS - 0.1:
-        reason = (
-            "After several epochs the training loss falls as fast as before, as it does when a "
-            "model overfits. A wide span makes up for that."
-        )
-        return Span(WIDE * end, end, "may_overfit", reason)
-    if rate < DECAYED:
-        reason = "The learning rate has decayed, so the last checkpoint is as good as any mean."
-        return Span(end, end, "rate_decayed", reason)
-    if falls[2] > STEEP:
-        reason = "The training loss still falls fast, so earlier checkpoints would spoil a mean."
-        return Span(end, end, "still_learning", reason)
-    reason = "The training loss has slowed, and a mean of the last fifth takes out the noise."
-    return Span(NARROW * end, end, "settled", reason)
+    unslowed = unslowed and rate > STEADY and curve.epochs[at] > MANY_EPOCHS - 0.1
+    if unslowed or any(_memorised(end, loss, curve)):
+        start, code = QUARTER, "last_quarter"
+        why = "hints at overfitting, too weakly to go back far. So it is the last quarter."
+    elif rate < DECAYED:
+        start, code = 1, "rate_decayed"
+        why = "ends at a decayed learning rate, where a mean seldom beats the last checkpoint."
+    elif falls[2] > STEEP:
+        start, code = 1, "still_learning"
+        why = "still falls fast, so that earlier checkpoints would spoil a mean."
+    else:
+        start, code, why = FIFTH, "settled", "has slowed. So it is the last fifth."
+    return Span(start * end, end, code, f"The span rests on the training loss, which {why}")
 
 
 def _falls(end: float, curve: LossCurve) -> list[float]:

@@ -39,7 +39,7 @@ def scan(run: str, every_row: bool, check: bool, **given: Any) -> None:
 
 @flags.command(
     "average",
-    "Write the mean of a run's checkpoints: a better model than any one.",
+    "Write the mean of a run's checkpoints, as a model to ship.",
     "average out/ -o out-mean",
     "average out/ --start 400 --end 900 -o mean.safetensors",
     plots=False,
@@ -52,7 +52,9 @@ def scan(run: str, every_row: bool, check: bool, **given: Any) -> None:
     help="A new folder; or one file, if it ends in .safetensors or as the checkpoints do.",
 )
 def average(run: str, **given: Any) -> None:
-    """Average a span of the checkpoints of RUN, chosen with no validation data."""
+    """Average a span of the checkpoints of RUN: the valley of its validation metric, or else
+    one that its training loss suggests.
+    """
     use = Invocation(given)
     use.show(use.call(specstop.average, run, doing="Averaging"))
 

@@ -7,20 +7,19 @@ from typing import Any
 
 from specstop.averaging.draft import check_free
 from specstop.averaging.plan import Input, Recipe
-from specstop.averaging.span import Span, choose_span, members_of
+from specstop.averaging.span import Span, choose_span, members_of, weights_of
 from specstop.averaging.write import write_mean
-from specstop.commands.shared import open_run
+from specstop.commands.scan import as_judged
 from specstop.errors import OptionError, RunError
 from specstop.hints import flag, named, say
-from specstop.options import Options, PathLike, public
+from specstop.options import Options, PathLike, Settings, public
 from specstop.read.checkpoints.discovery import one_checkpoint
 from specstop.read.reader import Reader
 from specstop.read.request import Request
 from specstop.read.weights.loading import IS_A_MEAN, with_path
-from specstop.rules.keep import best_by_metric
 from specstop.rules.replay import Replay
 from specstop.run.clock import EPSILON, arrange
-from specstop.run.run import Run, Save
+from specstop.run.run import Needs, Run, Save
 from specstop.version import __version__
 
 
@@ -39,6 +38,8 @@ class AverageResult:
     reason: str
     output: str | None  # None after a dry run
     warnings: tuple[str, ...] = ()
+    rests_on: str = "training_loss"  # or "score", "validation", "options" or "nothing"
+    weights: tuple[float, ...] = ()  # each checkpoint's share
     rank_error: float | None = None  # the share of the mean update that an adapter misses
 
     def __repr__(self) -> str:
@@ -54,16 +55,17 @@ def average(
 ) -> AverageResult:
     """Write the mean of a span of a run's checkpoints to `output`, which must not exist.
 
-    The training loss picks the span, unless `start` or `end` do. `dry_run` writes nothing.
+    A validation metric or else the training loss picks the span, unless `start` or `end` do.
+    `dry_run` writes nothing.
     """
-    checked = Options.of({**options, "rule": "loss"})
+    checked = Options.of(options)
     start, end, dry_run = checked.own.start, checked.own.end, checked.own.dry_run
     _check(output, start, end, dry_run)
     target = None if dry_run or output is None else os.path.expanduser(output)
     if target:
         check_free(target)
-    reader = open_run(run, Request(no_matrix=True), checked)
-    found = reader.poll()
+    reader = Reader(run, Request(no_matrix=True).with_record(Needs(reads_validation=True)), checked)
+    found = as_judged(reader.poll(), checked)
     span = _span(found, checked)
     saves = _members(found, span, asked=(start, end) != (None, None))
     if target and not saves:
@@ -74,21 +76,27 @@ def average(
                 flag("dry_run", value=True),
             ),
         )
-    result = mean_result(found, span, saves, target)
-    warnings = [*found.warnings, *_skipped(found, span, reader), *_against_validation(found, saves)]
+    times = [save.time for save in found.on_disk]
+    shares = weights_of([save.time for save in saves], times) if saves else []
+    result = mean_result(found, span, saves, shares, target)
+    warnings = [*found.warnings, *_skipped(found, span, reader)]
     if found.on_disk and end is not None and found.clock.time(end) > found.on_disk[-1].time:
         warnings.append(f"--end is {end}, and the run ends at {result.unit} {result.end}.")
     if saves:
-        inputs = [_input(reader, path) for path in result.checkpoints]
+        inputs = [_input(reader, *pair) for pair in zip(result.checkpoints, shares, strict=True)]
         recipe = Recipe(inputs, checked.read, record_of(result), rank=checked.own.rank)
         plan = write_mean(recipe, target, checked.work.jobs, checked.work.progress)
         result, warnings = replace(result, rank_error=plan.rank_error), warnings + plan.notes
     return replace(result, warnings=tuple(warnings))
 
 
-def mean_result(run: Run, span: Span, saves: Sequence[Save], output: str | None) -> AverageResult:
+def mean_result(
+    run: Run, span: Span, saves: Sequence[Save], shares: Sequence[float], output: str | None
+) -> AverageResult:
     end = int(span.end + EPSILON)
-    times = (saves[0].time, saves[-1].time) if saves else (min(end, int(span.start) + 1), end)
+    times = (
+        (saves[0].time, saves[-1].time) if saves else (min(end, int(span.start + EPSILON) + 1), end)
+    )
     return AverageResult(
         run=run.name,
         unit=run.clock.unit,
@@ -98,12 +106,14 @@ def mean_result(run: Run, span: Span, saves: Sequence[Save], output: str | None)
         reason_code=span.code,
         reason=span.reason,
         output=output,
+        rests_on=span.rests_on,
+        weights=tuple(shares),
     )
 
 
 def record_of(result: AverageResult) -> dict[str, Any]:
     """What a written mean says that it was made from."""
-    names = "run", "unit", "start", "end", "checkpoints", "reason"
+    names = "run", "unit", "start", "end", "checkpoints", "weights", "reason"
     return {"specstop": __version__} | {name: getattr(result, name) for name in names}
 
 
@@ -125,13 +135,21 @@ def _span(run: Run, options: Options) -> Span:
         None if at is None else run.clock.time(at) for at in (options.own.start, options.own.end)
     )
     if first is not None and last is not None:
-        return Span(first - 0.5, last, "given", "You gave this span.")
-    span = choose_span(Replay(options.settings).catch_up(run), [s.time for s in run.on_disk], last)
+        return Span(first - 0.5, last, "given", "You gave this span.", "options")
+    span = choose_span(
+        Replay(Settings("validation"), also=["loss"]).catch_up(run),
+        [s.time for s in run.on_disk],
+        last,
+    )
     if first is None:
         return span
     run_end = run.on_disk[-1].time if run.on_disk else max(first, span.end)
     return Span(
-        first - 0.5, span.end if span.end >= first else run_end, "given", "You gave its start."
+        first - 0.5,
+        span.end if span.end >= first else run_end,
+        "given",
+        "You gave its start.",
+        "options",
     )
 
 
@@ -175,19 +193,8 @@ def _skipped(run: Run, span: Span, reader: Reader) -> list[str]:
     return warnings
 
 
-def _against_validation(run: Run, saves: list[Save]) -> list[str]:
-    metric = run.metric
-    best = metric and run.on_disk and best_by_metric(metric, run.on_disk)
-    if not (metric and best and saves and best.time < saves[0].time):
-        return []
-    return [
-        f"The span is chosen without {metric.name}, which was best before it, at {best.path}. "
-        "Compare the two, or end the span near there with --end."
-    ]
-
-
-def _input(reader: Reader, path: str) -> Input:
+def _input(reader: Reader, path: str, share: float) -> Input:
     assert reader.source.listing
     where = reader.locate(path)
     known = (saved for saved in reader.source.listing.candidates if saved.path == path)
-    return Input(str(where), next(known, None) or one_checkpoint(where))
+    return Input(str(where), next(known, None) or one_checkpoint(where), share)

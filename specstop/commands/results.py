@@ -202,7 +202,7 @@ class ScanResult(FitResult):
     evidence: dict[str, Verdict] = field(default_factory=dict, repr=False)  # by rule
     training: Training | None = field(default=None, repr=False)
     finished: bool = False
-    worth_averaging: bool = False  # a mean of its checkpoints should beat the one to keep
+    worth_averaging: bool = False  # `average` has evidence for a span of several checkpoints
 
     def __repr__(self) -> str:
         return f"<ScanResult of {self.run!r}: {self.verdict.summary()}>"

@@ -124,18 +124,12 @@ def scan_result(head: FitResult, replay: Replay) -> ScanResult:
 
 
 def _worth_averaging(replay: Replay, verdict: Verdict) -> bool:
-    """At the end of a run, unless the validation metric was best before the span."""
+    """At the end of a run, where the span rests on some evidence and has several checkpoints."""
     run = replay.timeline.run
-    if not (run.on_disk and len(run.record)):
+    if not (run.on_disk and (verdict.should_stop or run.record.finished)):
         return False
-    if not (verdict.should_stop or run.record.finished):
-        return False
-    times = [save.time for save in run.on_disk]
-    members = members_of(choose_span(replay, times), times)
-    too_late = (
-        verdict.kept_by == "validation" and run.clock.time(verdict.position or 0) < members[0]
-    )
-    return len(members) > 1 and not too_late
+    span = choose_span(replay, times := [save.time for save in run.on_disk])
+    return span.rests_on != "nothing" and len(members_of(span, times)) > 1
 
 
 def _phases(replay: Replay) -> tuple[Phase, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from specstop.commands.average import AverageResult
 from specstop.errors import SpecstopError
-from specstop.live.disk_mean import DiskMean
+from specstop.live.disk_mean import DiskMean, why_no_mean
 from specstop.live.kept_copies import KeptCopies
 from specstop.live.live_matrix import LiveMatrix
 from specstop.live.live_run import LiveRun
@@ -28,6 +28,8 @@ News = dict[str, Any]  # plain values, which any framework can send to its other
 
 class BaseCallback:
     """Follows one job at a time. A subclass calls these steps from its trainer's hooks."""
+
+    _saves_adapters = False  # the trainer saves a PEFT model as its adapter, with the configuration
 
     @public("Monitor")
     def __init__(
@@ -76,6 +78,12 @@ class BaseCallback:
         self._run = self.verdict = self._final = self.averaged = None
         self._copies, self._last_save = KeptCopies(folder), 0.0
         self._mean = DiskMean(self._copies.own) if self._average and self._leads else None
+        with self._harmless():
+            if self._mean and (obstacle := why_no_mean(model, self._saves_adapters)):
+                self._mean = None
+                warn(
+                    f"there will be no mean: {obstacle}. Merge each checkpoint, and average those."
+                )
         with self._harmless(mistakes_raise=not self._saved):
             matrix = LiveMatrix(model, self._matrix, self._options, optional=True)
             self._run = LiveRun(matrix, unit, self._options, from_zero)
@@ -256,7 +264,12 @@ def _logs(run: LiveRun, position: int) -> dict[str, float]:
 
 def _result(plain: dict[str, Any]) -> AverageResult:
     found = AverageResult(**plain)
-    return replace(found, checkpoints=tuple(found.checkpoints), warnings=tuple(found.warnings))
+    return replace(
+        found,
+        checkpoints=tuple(found.checkpoints),
+        warnings=tuple(found.warnings),
+        weights=tuple(found.weights),
+    )
 
 
 def unit_of(state: Mapping[str, Any] | None) -> str | None:

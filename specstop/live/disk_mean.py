@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from specstop.atomic import remove
+from specstop.averaging.adapters import FACTORED, PLAIN_WEIGHTS
 from specstop.averaging.plan import ADAPTER_CONFIG, Input, Recipe
 from specstop.averaging.write import write_mean
 from specstop.commands.average import AverageResult, mean_result, record_of
@@ -15,6 +16,7 @@ from specstop.options import ReadOptions
 from specstop.read.checkpoints.discovery import one_checkpoint
 from specstop.read.checkpoints.kept import MEANS
 from specstop.read.storage import Location
+from specstop.read.weights import lora
 from specstop.rules.replay import Replay
 from specstop.run.run import Save
 
@@ -30,30 +32,34 @@ class DiskMean(RunningMean[Written]):
         self._folder = job / MEANS
 
     def state(self) -> list[Any]:
-        return [(part.times, *part.weights) for part in self.parts]
+        return [(part.times, *part.weights, part.gaps) for part in self.parts]
 
     def take_over(self, job: Path, state: list[Any], until: float) -> None:
         """Link an earlier start's parts, as far as they reach no later than `until`."""
-        for times, file, names in state:
+        parts = []
+        for times, file, names, *gaps in state:
             if times[-1] <= until and (source := job / MEANS / Path(file).name).exists():
                 duplicate(source, self._folder / source.name, link=True)
-                self.parts.append(Part(tuple(times), Written(source.name, tuple(names))))
+                parts.append((times, gaps[0] if gaps else (), Written(source.name, tuple(names))))
+        self._restore(parts)
 
     def add(self, checkpoint: Path, name: str, time: float, replay: Replay) -> None:
-        if time in self._times or not self._make_room(time, replay):
+        if time in self._times or (gap := self._make_room(time, replay)) is None:
             return
         file = self._write([_input(checkpoint)], wide=False)
-        self.parts.append(Part((time,), Written(file, (name,))))
+        self.parts.append(Part((time,), (gap,), Written(file, (name,))))
 
-    def _merged(self, earlier: Part[Written], later: Part[Written]) -> Part[Written]:
-        if (self._folder / later.weights.file / ADAPTER_CONFIG).exists():
-            return earlier  # two adapters joined are as large as both
+    def _merged(
+        self, earlier: Part[Written], later: Part[Written], best: float | None
+    ) -> Part[Written]:
+        if any((self._folder / later.weights.file).rglob(ADAPTER_CONFIG)):
+            return later if best in later.times else earlier  # joined, two are as large as both
         file = self._write([self._part(earlier), self._part(later)], wide=True)
         names = earlier.weights.checkpoints + later.weights.checkpoints
-        return Part(earlier.times + later.times, Written(file, names))
+        return Part(earlier.times + later.times, earlier.gaps + later.gaps, Written(file, names))
 
     def _part(self, part: Part[Written]) -> Input:
-        return _input(self._folder / part.weights.file, len(part.times))
+        return _input(self._folder / part.weights.file, sum(part.gaps))
 
     def _write(self, inputs: list[Input], wide: bool) -> str:
         name = f"part-{secrets.token_hex(4)}{_suffix(inputs[-1])}"
@@ -77,17 +83,36 @@ class DiskMean(RunningMean[Written]):
             Save(*pair) for p in parts for pair in zip(p.times, p.weights.checkpoints, strict=True)
         ]
         output = str(self._folder / f"mean{_suffix(like)}")
-        result = mean_result(replace(replay.timeline.run, name=run), span, saves, output)
+        gaps = [gap for part in parts for gap in part.gaps]
+        shares = [gap / sum(gaps) for gap in gaps]
+        result = mean_result(replace(replay.timeline.run, name=run), span, saves, shares, output)
         recipe = Recipe(
             [*map(self._part, parts)], ReadOptions(), record_of(result), like, related=True
         )
         return replace(result, warnings=tuple(write_mean(recipe, output).notes))
 
 
-def _input(path: Path, count: int = 1) -> Input:
-    return Input(str(path), one_checkpoint(Location(str(path))), count)
+def _input(path: Path, weight: float = 1) -> Input:
+    return Input(str(path), one_checkpoint(Location(str(path))), weight)
 
 
 def _suffix(checkpoint: Input) -> str:
     path = Path(checkpoint.path)
     return "" if path.is_dir() else path.suffix
+
+
+def why_no_mean(model: Any, saves_adapters: bool) -> str | None:
+    """What is known to rule a mean out, before the training starts."""
+    parts = [model, *model.modules()]
+    configs = [c for part in parts for c in (vars(part).get("peft_config") or {}).values()]
+    for config in (config.to_dict() for config in configs):
+        kind = getattr(config["peft_type"], "value", config["peft_type"])
+        what = lora.variant(config) or (config.get("target_parameters") and "target_parameters")
+        if kind not in PLAIN_WEIGHTS and what:
+            return f"an adapter with {what} has no exact mean"
+    trained = (name for name, weight in model.named_parameters() if weight.requires_grad)
+    if not (saves_adapters and configs) and (
+        factor := next(filter(FACTORED.search, trained), None)
+    ):
+        return f"the checkpoints hold LoRA factors, such as {factor}, at a rank that is fixed"
+    return None

@@ -27,7 +27,8 @@ from specstop.run.run import Save
 class KeptCopies:
     """Each start of training has a name of its own, and writes only in the folder of that name.
 
-    It deletes nothing else, but for those of the starts that it continues in the same place.
+    It deletes nothing else, but for what the starts that it continues in the same place have left
+    for it: a killed one's folder, and a finished one's partial means.
     """
 
     def __init__(self, folder: str) -> None:
@@ -35,6 +36,7 @@ class KeptCopies:
         self.own = self.folder / KEPT / self.job
         self.saves: list[KnownSave] = []  # in order of time
         self.roots = [self.folder]  # the save folders in which they may lie
+        self._finished: Path | None = None  # a start that ran to its end, and is continued
         self._continued: list[str] = []  # killed starts, whose folders go once this one has saved
 
     def state(self) -> dict[str, Any]:
@@ -64,6 +66,8 @@ class KeptCopies:
                 self.saves = manifest["saves"]
                 if root is self.folder and not manifest["ended"]:
                     self._continued = self._killed_starts(kept["job"], manifest)
+                elif root is self.folder:
+                    self._finished = earlier
                 return manifest | {"folder": earlier}
         return {}
 
@@ -148,6 +152,9 @@ class KeptCopies:
         """Once this start has saved, and has copies of its own, those of the last one can go."""
         while self._continued:
             remove(self.folder / KEPT / self._continued.pop())
+        for part in self._finished.glob(f"{MEANS}/part-*") if self._finished else ():
+            remove(part)  # what it recommended stays
+        self._finished = None
 
     def release(self, keep: str | None) -> None:
         """At the end, leave only the copy that is recommended."""

@@ -4,6 +4,7 @@ from typing import Any
 
 from specstop.averaging.mean import Member, plan_mean
 from specstop.errors import OptionError
+from specstop.live.notices import warn
 from specstop.live.running_mean import Part, RunningMean
 from specstop.read.formats.tensor import in_memory
 from specstop.rules.replay import Replay
@@ -26,44 +27,62 @@ class MemoryMean(RunningMean[Tensors]):
     def _changing(self) -> dict[str, tuple[str, Any]]:
         """For each key, the first key of the same tensor, and that tensor."""
         frozen = {id(weight) for weight in self._module.parameters() if not weight.requires_grad}
+        known = self.parts[-1].weights if self.parts else {}  # these may have been frozen since
         first: dict[int, str] = {}
         return {
             key: (first.setdefault(id(tensor), key), tensor)
             for key, tensor in self._module.state_dict(keep_vars=True).items()
-            if id(tensor) not in frozen and hasattr(tensor, "detach")
+            if (id(tensor) not in frozen or key in known) and hasattr(tensor, "detach")
         }
 
     def add(self, time: float, replay: Replay) -> None:
         """Weights that hold NaN are passed over."""
-        if not self._make_room(time, replay):
+        changing = dict(self._changing().values())
+        shapes = {key: tuple(tensor.shape) for key, tensor in changing.items()}
+        if self.parts and shapes != {k: tuple(t.shape) for k, t in self.parts[-1].weights.items()}:
+            self.parts = []  # what a newly trained tensor was before is not known
+            warn("other tensors train than before, so the mean starts again from here.")
+        if (gap := self._make_room(time, replay)) is None:
             return
-        weights = {key: _copy(tensor) for key, tensor in dict(self._changing().values()).items()}
+        weights = {key: _copy(tensor) for key, tensor in changing.items()}
         if not any(tensor.isnan().any() for tensor in weights.values()):
-            self.parts.append(Part((time,), weights))
+            self.parts.append(Part((time,), (gap,), weights))
 
-    def _merged(self, earlier: Part[Tensors], later: Part[Tensors]) -> Part[Tensors]:
+    def _merged(
+        self, earlier: Part[Tensors], later: Part[Tensors], best: float | None
+    ) -> Part[Tensors]:
         merged = {}
         for key in list(later.weights):  # a tensor at a time, so that there is no fifth copy
             merged[key] = _mean([earlier, later], key)
             del earlier.weights[key], later.weights[key]
-        return Part(earlier.times + later.times, merged)
+        return Part(earlier.times + later.times, earlier.gaps + later.gaps, merged)
 
     def result(self, replay: Replay) -> Tensors:
         """The model's state dict with the mean in it."""
         parts = list(self.chosen(replay)[1])
         state: Tensors = self._module.state_dict()
         for key, (first, tensor) in self._changing().items():
-            state[key] = _mean(parts, key).to(tensor.dtype) if key == first else state[first]
+            if first in parts[-1].weights:
+                state[key] = _mean(parts, key).to(tensor.dtype) if key == first else state[first]
         return state
 
     def state(self) -> list[dict[str, Any]]:
-        return [{"times": list(part.times), "weights": dict(part.weights)} for part in self.parts]
+        return [
+            {"times": list(part.times), "gaps": list(part.gaps), "weights": dict(part.weights)}
+            for part in self.parts
+        ]
 
     def restore(self, state: list[dict[str, Any]]) -> None:
-        self.parts = [
-            Part(tuple(part["times"]), {key: t.cpu() for key, t in part["weights"].items()})
-            for part in state
-        ]
+        self._restore(
+            [
+                (
+                    part["times"],
+                    part.get("gaps", ()),
+                    {k: t.cpu() for k, t in part["weights"].items()},
+                )
+                for part in state
+            ]
+        )
 
 
 def _copy(tensor: Any) -> Any:
@@ -77,6 +96,6 @@ def _mean(parts: list[Part[Tensors]], key: str) -> Any:
     if not last.is_floating_point():
         return last.clone()
     members = [
-        Member("the model", {key: in_memory(p.weights[key].numpy())}, len(p.times)) for p in parts
+        Member("the model", {key: in_memory(p.weights[key].numpy())}, sum(p.gaps)) for p in parts
     ]
     return last.new_tensor(plan_mean(members, key, members[-1].tensors[key].dtype).computed())

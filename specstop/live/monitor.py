@@ -10,6 +10,7 @@ from specstop.live.live_run import LiveRun
 from specstop.live.memory_mean import MemoryMean
 from specstop.naming.targets import MatrixInfo
 from specstop.options import Options, check_count, public
+from specstop.read.storage import cause
 from specstop.rules.verdict import Verdict
 
 
@@ -83,7 +84,11 @@ class Monitor:
         run.check(position, weights)
         verdict = run.decide()
         if self._mean:
-            self._mean.add(run.time_of(position), run.replay)
+            try:
+                self._mean.add(run.time_of(position), run.replay)
+            except Exception as error:  # such as a lack of memory. A merge may be half done.
+                self._mean.parts = []
+                run.warn_once(f"the training goes on, but its mean starts again: {cause(error)}.")
         return verdict
 
     def averaged_state_dict(self) -> dict[str, Any]:

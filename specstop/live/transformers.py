@@ -39,6 +39,7 @@ class SpecstopCallback(BaseCallback, TrainerCallback):
     `every_n_steps` overrides both.
     """
 
+    _saves_adapters = True
     _steps: int | None = None  # between two checks; None for an epoch
     _due: int | None = None  # a check that waits for this step's row in the log
     _undecided: int | None = None  # a check that waits for this step's evaluation

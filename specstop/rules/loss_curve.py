@@ -120,6 +120,12 @@ class LossCurve:
         return None
 
     @property
+    def never_was_a_fit(self) -> bool:
+        """As in RL. A level loss that collapses late has also grown, but did measure the fit."""
+        grew = bool(self.times and self.not_a_fit) and self.lowest_at < self.now / 4
+        return self.negative or grew
+
+    @property
     def fall(self) -> float | None:
         """The share by which the loss fell from the third quarter of the run to the fourth."""
         if self.negative or len(self.times) - bisect_right(self.times, self.now / 2) < 2:

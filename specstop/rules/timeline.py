@@ -23,7 +23,7 @@ class Timeline:
         """All that is known of the metric, unless it is a loss that does not measure the fit."""
         metric = self.run.metric
         if metric and metric.assumed and "loss" in metric.name:
-            no_fit = self.curve.times and self.curve.not_a_fit
+            no_fit = self.curve.never_was_a_fit
             return None if no_fit or (metric.until(self.now).values < 0).any() else metric
         return metric
 

@@ -32,6 +32,8 @@ def lines(result: AverageResult) -> list[str]:
     if len(result.checkpoints) > 1:
         first, *_, last = result.checkpoints
         lines += wrap(f"From {result.run}: {first} to {last}.", "  ", split_words=False)
+    if len(set(result.weights)) > 1:
+        lines += wrap("They are unevenly spaced, so each counts for the time since the last.", "  ")
     return lines
 
 

@@ -75,7 +75,7 @@ def average_offer(result: ScanResult) -> tuple[str, str] | None:
     run = f"./{result.run}" if result.run.startswith("-") else result.run
     output = "mean" if "://" in run or os.path.basename(run) in (".", "..") else f"{run}-mean"
     line = shlex.join(["specstop", "average", run, "-o", output])
-    return "A mean of its checkpoints should be a better model than any one:", line
+    return "To write a mean of several checkpoints, which this scan has not measured:", line
 
 
 def spectrum_took_part(result: ScanResult) -> bool:

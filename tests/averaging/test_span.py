@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import specstop
-from specstop.averaging.span import choose_span, members_of
+from specstop.averaging.span import choose_span, fell_by_memorising, members_of
+from specstop.averaging.upsets import in_spikes
 from specstop.rules.loss import LossRule
 from tests.support.planted import losses, paper_run, replay, write_run, write_state
 
@@ -32,10 +34,10 @@ def span_of(rows, times=range(100, END + 1, 100), end=None):
         (falling(0.21), ("still_learning", END, END)),
         (falling(0.1, last_rate=0.52), ("settled", 2000, END)),
         (falling(0.1, last_rate=0.48), ("rate_decayed", END, END)),
-        (falling(0.06, epochs=4), ("may_overfit", 800, END)),
+        (falling(0.06, epochs=4), ("last_quarter", 1900, END)),
         (falling(0.04, epochs=4), ("settled", 2000, END)),
         (falling(0.06, epochs=3.8), ("settled", 2000, END)),
-        (falling(0.06, epochs=4, last_rate=0.92), ("may_overfit", 800, END)),
+        (falling(0.06, epochs=4, last_rate=0.92), ("last_quarter", 1900, END)),
         (falling(0.06, epochs=4, last_rate=0.88), ("settled", 2000, END)),
         (losses(12, fall=30), ("still_learning", END, END)),  # steep, and slowing
     ],
@@ -66,21 +68,67 @@ def test_the_span_ends_before_a_loss_that_blew_up_after_the_stop():
     assert span_of(rows, range(10, END + 1, 10))[2] <= 1.2 * stop
 
 
-@pytest.mark.parametrize(("factor", "cut"), [(1.9, False), (2.1, True)])
-def test_that_takes_twice_the_lowest_loss(factor, cut):
-    rows = losses(12, drop=0.3, fall=10)
-    stop = replay({}, rows).get(LossRule).sign.time
-    lowest = rows[rows[:, 0] <= stop, 2][-1] / 2
-    rows[rows[:, 0] > stop, 2] = factor * lowest
-    rows[(rows[:, 0] > stop) & (rows[:, 0] <= 1.3 * stop), 2] = lowest
-    assert (span_of(rows, range(10, END + 1, 10))[2] <= 1.3 * stop) == cut
+@pytest.mark.parametrize(("factor", "expected"), [(1.9, END), (2.3, 1500)])
+def test_a_collapse_is_left_out(factor, expected):
+    rows = falling(0.02)
+    rows[rows[:, 0] > 1550, 2] *= factor
+    times = range(100, END + 1, 100)
+    assert choose_span(replay({}, rows), times).end == expected
 
 
-@pytest.mark.parametrize(("share", "first"), [(0.63, 100), (0.53, 800)])
+@pytest.mark.parametrize(("factor", "left_out"), [(1.4, set()), (1.8, {2200})])
+def test_a_save_during_a_spike_is_left_out(factor, left_out):
+    rows, times = falling(0.02), range(100, END + 1, 100)
+    rows[abs(rows[:, 0] - 2200) <= 20, 2] *= factor
+    members = members_of(choose_span(replay({}, rows), times), times)
+    assert set(range(2000, END + 1, 100)) - set(members) == left_out
+
+
+def test_noise_is_no_spike():
+    rows, times = losses(12, 200, noise=0.3), range(1000, 24_001, 200)
+    assert not in_spikes(replay({}, rows).timeline, times)
+
+
+@pytest.mark.parametrize(
+    ("values", "members"),
+    [
+        ([2, 1.021, 1.019, 1, 1.019, 1.021, 2, 3], [3, 4, 5]),
+        ([2, 1.01, 1.04, 1, 1.06, 1.01, 2, 3], [2, 3, 4, 6]),
+        ([1.01, 1.2, 1.2, 1, 1.01, 1.2, 1.2, 1.01], [4, 5]),
+        ([1.2, 1.1, 1.05, 1.04, 1.03, 1.015, 1.01, 1], [6, 7, 8]),
+    ],
+)
+def test_with_a_metric_the_span_is_the_valley_around_what_scan_keeps(values, members, tmp_path):
+    write_run(tmp_path, paper_run(range(1, 9), 16))
+    write_state(tmp_path, losses(drop=0.3), [(200 * e, e, v) for e, v in enumerate(values, 1)])
+    result = specstop.average(tmp_path, dry_run=True)
+    assert result.checkpoints == tuple(f"epoch_{epoch}.safetensors" for epoch in members)
+    assert result.rests_on == "validation" and specstop.scan(tmp_path).verdict.position in members
+    assert specstop.average(tmp_path, dry_run=True, no_validation=True).rests_on == "training_loss"
+    upside_down = specstop.average(tmp_path, dry_run=True, metric="eval_loss", metric_goal="max")
+    assert values[upside_down.end - 1] >= 0.95 * max(values)
+
+
+def test_each_checkpoint_counts_for_the_time_that_it_stands_for(tmp_path):
+    steps = 1, 2, 4, 8, 20, 40
+    for step in steps:
+        save_file({"w": np.full(3, step + 0.5)}, tmp_path / f"step_{step}.safetensors")
+    result = specstop.average(tmp_path, tmp_path / "mean.safetensors", start=1, end=40)
+    expected = np.average(steps, weights=(1, 1, 2, 4, 12, 20)) + 0.5
+    assert load_file(result.output)["w"] == pytest.approx(expected)
+
+
+def test_with_no_evidence_nothing_is_offered(tmp_path):
+    write_run(tmp_path, paper_run(range(1, 61), 64, pace=4))
+    assert specstop.average(tmp_path, dry_run=True).rests_on == "nothing"
+    assert not specstop.scan(tmp_path).worth_averaging
+
+
+@pytest.mark.parametrize(("share", "first"), [(0.63, True), (0.53, False)])
 def test_the_drops_must_explain_over_half_of_the_fall(share, first):
     rows = losses(8, per_pass=30, drop=0.025, fall=0)  # the fit finds some 95% of such a drop
     rows[:, 2] *= np.exp(-0.025 * (1 / share - 1) * rows[:, 1])
-    assert span_of(rows)[1] == first
+    assert fell_by_memorising(END, replay({}, rows).get(LossRule)) == first
 
 
 def test_the_span_ends_before_a_divergence():
@@ -89,7 +137,7 @@ def test_the_span_ends_before_a_divergence():
     assert span_of(rows) == ("diverged", 1300, 1500)
 
 
-@pytest.mark.parametrize(("ratio", "code"), [(0.85, "settled"), (0.95, "may_overfit")])
+@pytest.mark.parametrize(("ratio", "code"), [(0.85, "settled"), (0.95, "last_quarter")])
 def test_a_loss_has_slowed_if_its_last_fall_is_a_tenth_less(ratio, code):
     rows = falling(0, epochs=4)
     rows[:, 2] = np.repeat(np.exp(-np.cumsum([0, 0.1, 0.1, 0.1 * ratio])), 60)
@@ -100,12 +148,12 @@ def test_a_loss_has_slowed_if_its_last_fall_is_a_tenth_less(ratio, code):
 @pytest.mark.parametrize(
     ("drop", "fall", "expected"),
     [
-        (0.025, 0, ("may_overfit", 100, END)),
-        (0.025, 0.4, ("may_overfit", 1300, END)),
+        (0.025, 0, ("last_quarter", 1900, END)),
+        (0.025, 0.4, ("last_quarter", 1900, END)),
         (0.015, 0, ("settled", 2000, END)),
     ],
 )
-def test_drops_too_weak_for_a_stop_widen_the_span(drop, fall, expected):
+def test_drops_too_weak_for_a_stop_give_no_wide_span(drop, fall, expected):
     assert span_of(losses(6, per_pass=40, drop=drop, fall=fall)) == expected
 
 

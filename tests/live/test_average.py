@@ -1,6 +1,7 @@
 """The live mean is the plain mean of the checkpoints that it names, though they are gone."""
 
 import io
+import math
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 import specstop
+from specstop.averaging.span import choose_span, members_of
 from specstop.live import lightning, transformers
 from tests.support import trainers
 from tests.support.models import SPECTRA, Planted
@@ -117,3 +119,76 @@ def test_adapters_on_disk_are_joined_and_in_memory_refused(tmp_path):
     members = [update(tmp_path / name) for name in callback.averaged.checkpoints]
     assert 1 < len(members) <= 4
     torch.testing.assert_close(update(callback.averaged.output), sum(members) / len(members))
+
+
+def followed(epochs, loss=None, validation=None):
+    """A Monitor's positions, and those of the same rule where every checkpoint is at hand."""
+    model = torch.nn.Linear(2, 2)
+    monitor = specstop.Monitor(model, "weight", average=True)
+    for epoch in range(1, epochs + 1):
+        model.weight.data.fill_(epoch)
+        for batch in range(10 if loss else 0):
+            monitor.record(loss(epoch - 1 + batch / 10))
+        monitor.update(epoch, validation=validation and validation(epoch))
+        assert len(monitor.state_dict()["average"]) <= 4
+    live, times = monitor.averaged_positions, list(range(1, epochs + 1))
+    assert monitor.averaged_state_dict()["weight"].mean() == pytest.approx(sum(live) / len(live))
+    return set(live), set(members_of(choose_span(monitor._run.replay, times), times))
+
+
+@pytest.mark.parametrize("best", [1, 5, 23, 60, 100])
+def test_a_monitor_finds_the_valley(best):
+    live, offline = followed(80, validation=lambda epoch: 2 + math.log(epoch / best) ** 2)
+    assert min(best, 80) in live and len(live & offline) >= 0.7 * len(live | offline)
+
+
+@pytest.mark.parametrize("until", [30, 52, 70])
+def test_a_monitor_stops_before_a_blow_up(until):
+    live, offline = followed(90, loss=lambda t: 1 + 1 / (1 + t) if t < until else 40)
+    assert max(live) == max(offline) == until
+    assert len(live & offline) >= 0.6 * len(live | offline)
+
+
+def test_a_layer_that_is_unfrozen_or_frozen_later_ends_no_training():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2).requires_grad_(False))
+    monitor = specstop.Monitor(model, "0.weight", average=True)
+    with pytest.warns(UserWarning, match="starts again"):
+        for epoch in range(1, 21):
+            model[1].requires_grad_(3 <= epoch < 19)
+            model[1].weight.data.fill_(min(epoch, 18))
+            monitor.update(epoch)
+    expected = sum(min(epoch, 18) for epoch in monitor.averaged_positions)
+    found = monitor.averaged_state_dict()["1.weight"].mean() * len(monitor.averaged_positions)
+    assert found == pytest.approx(expected)
+
+
+def test_a_trainer_averages_its_valley_and_a_continued_job_leaves_no_parts_behind(tmp_path):
+    for epochs in (8, 10, 12):
+        callback = transformers.SpecstopCallback(average=True, stop=False)
+        trainers.hugging_face(
+            tmp_path,
+            callback,
+            epochs > 8 and tmp_path / f"checkpoint-{2 * epochs - 4}",
+            validation=lambda batches: 1 + (batches / 2 - 5) ** 2 / 100,
+            **{"num_train_epochs": epochs, "eval_strategy": "epoch", "save_total_limit": 1},
+        )
+        assert (callback.averaged.start, callback.averaged.end) == (4, 6)
+        assert len(list(tmp_path.glob("_specstop/*/average/part-*"))) <= 4
+    found = load_file(f"{callback.averaged.output}/model.safetensors")[V]
+    torch.testing.assert_close(found, mean_of(range(4, 7)))
+
+
+def test_an_adapter_with_no_exact_mean_is_named_before_the_first_step(tmp_path):
+    import peft
+    from transformers import Trainer, TrainingArguments
+
+    model = peft.get_peft_model(Planted(), peft.LoraConfig(target_modules=["head"], use_dora=True))
+    callbacks = [transformers.SpecstopCallback(average=True, rule="loss"), Killed(0)]
+    trainer = Trainer(
+        model,
+        TrainingArguments(tmp_path, remove_unused_columns=False),
+        train_dataset=trainers.data(),
+        callbacks=callbacks,
+    )
+    with pytest.warns(UserWarning, match="no mean.*DoRA"), pytest.raises(KeyboardInterrupt):
+        trainer.train()

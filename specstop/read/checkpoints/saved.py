@@ -194,12 +194,12 @@ def positioned(members: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
             replace(m, counters=from_name(name, True) or m.counters)
             for m, name in zip(members, names, strict=True)
         ]
+    # The same figures in every name, as in step_7_512, are a setting unless they are round.
+    setting = len(groups) == len(members) and len(set(groups)) == 1 and int(groups[0][-2:]) % 50
+    split = not setting and "_000" not in "".join(groups)
     for member in members:
-        split = (len(set(groups)) > 1 or len(groups) < len(members)) and "_000" not in "".join(
-            groups
-        )
         if is_unclear(member.name) or (
-            split and re.search(rf"(?i:step)\D?{UNDERSCORED.pattern}", member.name)
+            split and re.search(rf"(?i:step|iter)\D?{UNDERSCORED.pattern}", member.name)
         ):
             raise RunError(
                 f"the number in {member.path} can be read in more than one way.",
