@@ -5,19 +5,21 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
+from itertools import groupby, product
 from typing import NamedTuple
 
 import numpy as np
 
+from specstop.averaging.kernels import bfloat16_mean, weighted_sum
 from specstop.errors import CheckpointError
 from specstop.hints import flag, say
-from specstop.read.formats.tensor import FLOATS, Tensor, as_bits, as_numbers, parsing
+from specstop.read.formats.tensor import FLOATS, Tensor, Window, as_bits, as_numbers, parsing
 from specstop.read.weights.loading import about
 from specstop.spectral.spectrum import Floats, Shape
 
 PIECE = 2**20  # elements for one thread at a time
-BLOCK = 2**17  # of those, the most that are summed at once, so as to stay in the processor's cache
+BLOCK_BYTES = 2**19  # of those, what is read from one checkpoint at once
+ROWS = 16  # checkpoints that are read before they are summed
 NOT_LEARNED = re.compile(r"mask|step|count|(?<![a-z])(num|n|iters?|epochs?|updates)(?![a-z])")
 
 Piece = Callable[[], np.ndarray]
@@ -67,8 +69,7 @@ def plan_mean(members: Sequence[Member], key: str, dtype: str) -> Planned:
         members = members[-1:]
     if dtype not in FLOATS:
         return plan_copy(members[-1], key)
-    shape, divisor = members[-1].tensors[key].shape, sum(m.weight for m in members)
-    piece = partial(_mean, members, key, dtype, divisor)
+    shape, piece = members[-1].tensors[key].shape, _Mean(members, key, dtype).piece
     return Planned(shape, dtype, [partial(piece, *at) for at in ranges(math.prod(shape), PIECE)])
 
 
@@ -92,24 +93,58 @@ def _is_mask_or_counter(members: Sequence[Member], key: str) -> bool:
     return bool(counts) or True in seen
 
 
-def _mean(
-    members: Sequence[Member], key: str, dtype: str, divisor: float, start: int, stop: int
-) -> np.ndarray:
-    out = np.empty(stop - start, FLOATS[dtype])
-    for first, end in ranges(stop - start, PIECE if members[-1].remote else BLOCK):
-        at = key, start + first, start + end
+class _Mean:
+    """Of one tensor. A piece is read from a few checkpoints at a time, into the rows of a block."""
+
+    def __init__(self, members: Sequence[Member], key: str, dtype: str) -> None:
+        self._members, self._key, self._dtype = members, key, dtype
+        least = min(member.weight for member in members)
+        self._weights = [member.weight / least for member in members]
+        runs = groupby(range(len(members)), lambda at: members[at].tensors[key].dtype)
+        self._groups = [
+            (stored, own[at : at + ROWS])
+            for stored, own in ((stored, list(run)) for stored, run in runs)
+            for at in range(0, len(own), ROWS)
+        ]
+        self._windows: dict[int, Window | None] = {}
+
+    def piece(self, start: int, stop: int) -> np.ndarray:
         with np.errstate(invalid="ignore", over="ignore"):
-            total: Floats = members[0].values(*at).astype(np.float64)
-            if members[0].weight != 1:
-                total *= members[0].weight
-            for member in members[1:]:
-                values = member.values(*at)
-                total += values if member.weight == 1 else values.astype(float) * member.weight
-            total /= divisor
+            if self._members[-1].remote or self._groups[1:]:  # few and large reads
+                return self._block(start, stop)
+            blocks = ranges(stop - start, BLOCK_BYTES // int(FLOATS[self._groups[0][0]][1]))
+            return np.concatenate([self._block(start + a, start + b) for a, b in blocks])
+
+    def _block(self, start: int, stop: int) -> np.ndarray:
+        total = None
+        for stored, group in self._groups:
+            rows = np.empty((len(group), stop - start), FLOATS[stored])
+            for at, row in zip(group, rows, strict=True):
+                self._read(at, start, row)
+            weights = [self._weights[at] for at in group]
+            quick = stored == self._dtype == "bfloat16" and len(self._groups) == 1
+            if quick and (mean := bfloat16_mean(rows, weights)) is not None:
+                return mean
+            own = weighted_sum(rows, stored, weights)
+            total = own if total is None else total + own
+        assert total is not None
+        total /= sum(self._weights)
         if not np.isfinite(total).all():
-            total = _mask(members, *at)
-        out[first:end] = as_bits(total, dtype)
-    return out
+            total = _mask(self._members, self._key, start, stop)
+        return as_bits(total, self._dtype)
+
+    def _read(self, at: int, start: int, row: np.ndarray) -> None:
+        member = self._members[at]
+        try:
+            if at not in self._windows:
+                raw = member.tensors[self._key].raw
+                self._windows[at] = raw() if raw else None
+            if window := self._windows[at]:
+                return window.read_into(start * row.itemsize, row.data)
+        except Exception:
+            with about(member.path), parsing(f"the tensor {self._key!r}"):
+                raise
+        row[:] = member.bits(self._key, start, start + len(row))
 
 
 def _mask(members: Sequence[Member], key: str, start: int, stop: int) -> Floats:

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import IO
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from specstop.averaging.draft import drafting
 from specstop.averaging.inputs import WeightFile
@@ -36,7 +37,10 @@ def write_mean(
         plan = MeanPlan(recipe, output or "", files)
         if output:
             keep_heap_warm()
-            with closing(_computed(plan.pieces(), threads, progress)) as pieces:
+            with (
+                threadpool_limits(1, "blas"),
+                closing(_computed(plan.pieces(), threads, progress)) as pieces,
+            ):
                 _write(plan, output, pieces, json.dumps(recipe.record, indent=2), files)
         plan.measure_ranks()
         return plan

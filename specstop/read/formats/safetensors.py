@@ -56,7 +56,12 @@ def read_safetensors(file: Window) -> Mapping[str, Tensor]:
         def stored(start: int, stop: int) -> np.ndarray:
             return cast(Stored, by_range()[key].stored)(start, stop)
 
-        return Tensor(tuple(entry.get_shape()), dtype, read, stored if dtype in CODES else None)
+        def raw() -> Window | None:
+            return cast(Callable[[], Window], by_range()[key].raw)()
+
+        return Tensor(
+            tuple(entry.get_shape()), dtype, read, stored if dtype in CODES else None, raw
+        )
 
     return LazyTensors({key: key for key in local().file.offset_keys()}, tensor)
 
@@ -147,7 +152,8 @@ def _tensors(file: Window, text: bytes) -> Mapping[str, Tensor]:
             strided = Strided(data.part(start, end - start), dtype, contiguous_strides(shape))
             return strided.stored(shape, first, stop)
 
-        return Tensor(shape, dtype, read, stored if dtype in CODES else None)
+        raw = partial(data.part, start, end - start)
+        return Tensor(shape, dtype, read, stored if dtype in CODES else None, raw)
 
     return LazyTensors(header, lambda entry: tensor(*entry))
 

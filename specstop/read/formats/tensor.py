@@ -33,12 +33,14 @@ class Tensor(NamedTuple):
     """`read(rows, columns)` gives that block of a 2-D float tensor, in a new float64 array.
 
     `stored(start, stop)` gives those elements of a tensor of any shape, flattened, as their bits.
+    `raw()` gives all of those bytes, if they lie in that order.
     """
 
     shape: Shape
     dtype: str
     read: Callable[[range, range], Floats]
     stored: Stored | None = None
+    raw: "Callable[[], Window | None] | None" = None
 
     def read_all(self) -> Floats:
         return self.read(range(self.shape[0]), range(self.shape[1]))
@@ -94,7 +96,15 @@ class Files:
             except Exception as error:  # a store's driver has errors of its own
                 raise OSError(cause(error)) from None
 
-        return Window(read, 0, self.handle(location).seek(0, os.SEEK_END), (self, location))
+        def read_into(at: int, buffer: memoryview) -> int:
+            file = self.handle(location)
+            file.seek(at)
+            return int(file.readinto(buffer))
+
+        size = self.handle(location).seek(0, os.SEEK_END)
+        return Window(
+            read, 0, size, (self, location), read_into if type(location) is Location else None
+        )
 
     def handle(self, location: Location, opener: Opener = _as_bytes) -> Any:
         if (location, opener) not in self._open:
@@ -134,13 +144,14 @@ class Window:
         start: int,
         size: int,
         whole_of: tuple[Files, Location] | None = None,
+        read_into: Callable[[int, memoryview], int] | None = None,
     ) -> None:
         self._read, self._start, self.size, self._at = read, start, size, 0
-        self.whole_of = whole_of
+        self.whole_of, self._read_into = whole_of, read_into
 
     def part(self, start: int, size: int) -> "Window":
         self.require(start, size)
-        return Window(self._read, self._start + start, size)
+        return Window(self._read, self._start + start, size, None, self._read_into)
 
     def require(self, start: int, size: int) -> None:
         if start < 0 or size < 0 or start + size > self.size:
@@ -156,6 +167,11 @@ class Window:
         if len(data) != size:
             raise CheckpointError("is truncated: it ended while it was being read.", SAVE_AGAIN)
         return data
+
+    def read_into(self, start: int, buffer: memoryview) -> None:
+        self.require(start, size := buffer.nbytes)
+        if not (self._read_into and self._read_into(self._start + start, buffer) == size):
+            buffer.cast("B")[:] = self.read_at(start, size)
 
     def read(self, size: int = -1) -> bytes:
         left = max(0, self.size - self._at)
@@ -216,11 +232,20 @@ class Strided:
                 target[line : line + count] = as_numbers(block, self.dtype)
         return out
 
+    def _is_dense(self, shape: Shape) -> bool:
+        pairs = zip(shape, self.strides, contiguous_strides(shape), strict=True)
+        return all(size == 1 or own == dense for size, own, dense in pairs)
+
+    def raw(self, shape: Shape) -> Window | None:
+        if self.byte_order != "<" or not self._is_dense(shape):
+            return None
+        item = int(CODES[self.dtype][1])
+        return self.data.part(self.offset * item, math.prod(shape) * item)
+
     def stored(self, shape: Shape, start: int, stop: int) -> np.ndarray:
         code = np.dtype(self.byte_order + CODES[self.dtype])
         item, row = code.itemsize, math.prod(shape[1:])
-        dense = contiguous_strides(shape)
-        if all(n == 1 or a == b for n, a, b in zip(shape, self.strides, dense, strict=True)):
+        if self._is_dense(shape):
             raw = self.data.read_at((self.offset + start) * item, (stop - start) * item)
             return np.frombuffer(raw, code).astype(CODES[self.dtype], copy=False)
         first, end = start // row, -(-stop // row)  # a view, such as a transpose: whole rows of it

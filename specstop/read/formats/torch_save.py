@@ -87,6 +87,7 @@ class TorchFile(NamedTuple):
             view.dtype,
             lambda rows, columns: strided().read(rows, columns),
             lambda start, stop: strided().stored(view.shape, start, stop),
+            lambda: strided().raw(view.shape),
         )
 
 
