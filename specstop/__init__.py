@@ -18,6 +18,7 @@ from specstop.errors import (
     OutputError,
     RunError,
     RunFinishedError,
+    ScoreError,
     SpecstopError,
     WatchTimeoutError,
 )
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from specstop.commands.survey import SurveyResult, survey
     from specstop.commands.watch import watch
     from specstop.live.monitor import Monitor
+    from specstop.measuring.scores import Score
     from specstop.rules.verdict import Status, Verdict
     from specstop.spectral.tail import TailFit
 
@@ -61,6 +63,8 @@ __all__ = [
     "RunError",
     "RunFinishedError",
     "ScanResult",
+    "Score",
+    "ScoreError",
     "SpecstopError",
     "Status",
     "SurveyResult",
@@ -91,6 +95,7 @@ _HOMES = {
     "commands.results": ("Checkpoint", "FitResult", "ScanResult"),
     "commands.scan": ("scan",),
     "commands.survey": ("SurveyResult", "survey"),
+    "measuring.scores": ("Score",),
     "live.monitor": ("Monitor",),
     "commands.watch": ("watch",),
     "commands.report": ("report",),

@@ -69,3 +69,7 @@ def missing_extra(problem: str, extra: str) -> OptionError:
         f"{problem}, which is not installed.",
         f"in specstop's checkout, run: pip install '.[{extra}]'",
     )
+
+
+class ScoreError(SpecstopError):
+    """A model cannot be scored, or its examples cannot be read."""

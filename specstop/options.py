@@ -31,8 +31,8 @@ class Module(Protocol):
 
 RULES = ("auto", "loss", "window", "peak", "validation")
 PAPER_X_MIN = 0.1
-HEADINGS = (OWN, OUTPUT, VERDICT, VALIDATION, LOGGED, FIT, WEIGHTS, FINDING, SPEED) = (
-    *("Options", "Output", "The verdict", "Validation", "The trainer's log"),
+HEADINGS = (OWN, OUTPUT, MEASURING, VERDICT, VALIDATION, LOGGED, FIT, WEIGHTS, FINDING, SPEED) = (
+    *("Options", "Output", "Measuring", "The verdict", "Validation", "The trainer's log"),
     *("The power-law fit", "Reading the weights", "Finding the checkpoints", "Speed"),
 )
 
@@ -74,6 +74,11 @@ def _check_regex(name: str, pattern: str) -> None:
             say("{} cannot be used: {}.", flag(name, value=pattern), error),
             r"put the number in a group, as in 'e(?P<epoch>\d+)' or '_(?P<step>\d+)'.",
         ) from None
+
+
+def _check_score(name: str, value: object) -> None:
+    if not (isinstance(value, str) or callable(value)):
+        raise _wrong(name, value, "give a command, or a function of a model's path.")
 
 
 def _wrong(name: str, value: object, hint: str) -> OptionError:
@@ -174,7 +179,7 @@ class ReadOptions(_Checked):
     layout: str | None = option(None, WEIGHTS, "stacked|per-head",
         "How one tensor holds Q, K and V.", choices=("stacked", "per-head"))
     base: PathLike | None = option(None, WEIGHTS, "MODEL",
-        "An adapter's base: a path, or a Hub id in the local cache.")
+        "The base model: a path, or a Hub id in the local cache.")
 
     def signature(self) -> str:
         """The options that change what a file yields, as text. Empty for the defaults."""
@@ -213,13 +218,29 @@ class LogOptions(_Checked):
 
 
 @dataclass(frozen=True)
+class ScoreOptions(_Checked):
+    """How to measure a model."""
+
+    eval_data: PathLike | None = option(None, MEASURING, "FILE",
+        "Score a causal language model on this text or JSON Lines.")
+    score: str | Callable[[str], Any] | None = option(None, MEASURING, "COMMAND",
+        "Score with this command, where {} is a model's path. Lower is better by default.",
+        check=_check_score)
+    max_scores: int = option(20, MEASURING, "N", "The most models to score in a search.", int)
+
+    @property
+    def given(self) -> bool:
+        return self.score is not None or self.eval_data is not None
+
+
+@dataclass(frozen=True)
 class WorkOptions(_Checked):
     """Where the work is done. None of these changes a result."""
 
     log: PathLike | None = option(None, SPEED, "FILE",
         "Keep the eigenvalues here, and reuse them.")
     device: str | None = option(None, SPEED, "DEVICE",
-        "Solve through torch there, such as on cuda.")
+        "Solve or score through torch there, such as on cuda.")
     jobs: int | None = option(None, SPEED, "N",
         "Threads. [default: all cores, within memory]", int)
     scheduler: str | None = option(None, SPEED, "ADDRESS", "Do the work on this Dask cluster.")
@@ -268,12 +289,22 @@ class Options:
     settings: Settings
     read: ReadOptions
     logs: LogOptions
+    scoring: ScoreOptions
     work: WorkOptions
     own: CommandOptions
 
     def __post_init__(self) -> None:
         if self.logs.no_validation and self.settings.rule == "validation":
             raise exclusive(flag("rule", value="validation"), named("no_validation"))
+        if self.scoring.eval_data is not None and self.scoring.score is not None:
+            raise exclusive(named("eval_data"), named("score"))
+        if self.scoring.eval_data is not None and self.logs.metric_goal == "max":
+            raise exclusive(named("eval_data"), flag("metric_goal", value="max"))
+        if self.scoring.given and self.settings.rule not in ("auto", "validation"):
+            raise exclusive(
+                named("score" if self.scoring.score else "eval_data"),
+                flag("rule", value=self.settings.rule),
+            )
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Options":
@@ -297,13 +328,14 @@ _FUSED = "within config heads kv_heads layout"
 _FILES = f"{_FUSED} base glob position_regex"
 _FIT = f"{_TAIL} {_FILES} log device jobs scheduler progress"
 _COLUMNS = "metrics loss_column lr_column step_column epoch_column steps_per_epoch"
+_MEASURE = "eval_data score max_scores"
 _BACKTEST = f"patience metric metric_goal {_COLUMNS} C {_FIT}"
 _SCAN = f"rule no_validation {_BACKTEST}"
 TAKEN_BY = {
-    "scan": _SCAN,
+    "scan": f"{_MEASURE} {_SCAN}",
     "compare": _SCAN,
     "report": f"survey diff {_SCAN}",
-    "watch": f"interval timeout {_SCAN}",
+    "watch": f"interval timeout {_MEASURE} {_SCAN}",
     "backtest": _BACKTEST,
     "survey": f"every rule C {_FIT}",
     "fit": f"all at bootstrap seed {_FIT}",
@@ -311,7 +343,7 @@ TAKEN_BY = {
     "matrices": f"all {_FILES}",
     "diff": f"{_TAIL} within config jobs progress",
     "average": f"start end rank dry_run metric metric_goal no_validation {_COLUMNS} within config "
-    "glob position_regex jobs progress",
+    f"base glob position_regex {_MEASURE} device jobs progress",
     "calibrate_c": "alpha n_tail trials seed quantile progress",
     "Monitor": f"rule patience no_validation metric metric_goal steps_per_epoch C {_TAIL} {_FUSED} "
     "log device",
@@ -363,3 +395,10 @@ def public(command: str) -> Callable[[F], F]:
         return cast(F, call)
 
     return decorate
+
+
+def nothing_to_draw() -> OptionError:
+    return OptionError(
+        "a mean has a figure only where models were scored.",
+        say("pass {} or {}.", flag("eval_data", "FILE"), flag("score", "COMMAND")),
+    )

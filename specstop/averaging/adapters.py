@@ -88,11 +88,19 @@ class JoinedAdapter:
         configs: Sequence[Mapping[str, Any]],
         metadata: Mapping[str, str],
         most: int | None,
+        strength: float = 1,
     ) -> "JoinedAdapter | None":
-        """None where the plain mean of each tensor is exact, as for a frozen adapter."""
+        """None where the plain mean of each tensor is exact, as for a frozen adapter.
+
+        The update is scaled by `strength`, which mixes it with the base.
+        """
         last, config = members[-1], configs[-1]
         factored = [key for key in last.tensors if FACTORED.search(key)]
-        if not most and (len(members) == 1 or (factored and _are_same(members, factored))):
+        if (
+            not most
+            and strength == 1
+            and (len(members) == 1 or (factored and _are_same(members, factored)))
+        ):
             return None
         if not (pairs := exact_pairs(last, config)):
             return None
@@ -135,10 +143,13 @@ class JoinedAdapter:
             )
         needed = {pair.module: pair.rank_of_mean(len(members), most) for pair in pairs}
         stated = {key.removesuffix(".alpha"): float(last.values(key, 0, 1)[0]) for key in alphas}
-        return cls(members, pairs, new_ranks(pairs, needed, config, metadata, stated))
+        return cls(members, pairs, new_ranks(pairs, needed, config, metadata, stated), strength)
 
-    def __init__(self, members: Sequence[Member], pairs: list[Factors], new: Ranks) -> None:
+    def __init__(
+        self, members: Sequence[Member], pairs: list[Factors], new: Ranks, strength: float
+    ) -> None:
         self._members, self._new, self._lock = members, new, threading.Lock()
+        self._strength = strength
         self._pairs = {key: pair for pair in pairs for key in (pair.down, pair.up, _bias(pair))}
         self._norms: dict[Factors, tuple[float, float]] = {}
         self._factors = lru_cache(maxsize=8)(self._compute)  # one piece each for the two of a pair
@@ -154,7 +165,7 @@ class JoinedAdapter:
         return Planned(shape, dtype, [partial(self._piece, pair, key, dtype)])
 
     def _gains(self, pair: Factors) -> list[float]:
-        total = sum(member.weight for member in self._members)
+        total = sum(member.weight for member in self._members) / self._strength
         return [self._new.gains[pair.module] * member.weight / total for member in self._members]
 
     def _piece(self, pair: Factors, key: str, dtype: str) -> np.ndarray:

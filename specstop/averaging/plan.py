@@ -17,9 +17,10 @@ from specstop.hints import flag, say
 from specstop.options import ReadOptions
 from specstop.read.checkpoints.numbering import SUFFIX
 from specstop.read.checkpoints.saved import SHARD_INDEX, SavedCheckpoint, is_labelled
-from specstop.read.formats.tensor import CODES, SAVE_AGAIN, Files, parsing
+from specstop.read.formats.tensor import CODES, FLOATS, SAVE_AGAIN, Files, Tensor, parsing
 from specstop.read.storage import URL, Location
-from specstop.read.weights.loading import about, read_config, side_file
+from specstop.read.weights.loading import about, read_config, read_saved, side_file
+from specstop.read.weights.lora import BaseKeys
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -39,6 +40,8 @@ class Recipe:
     like: Input | None = None  # whose layout, types and side files it gets: by default the last's
     wide: bool = False  # write 16-bit floats as float32, for a mean that will be averaged again
     rank: int | None = None  # the highest that an adapter may have
+    base: Input | None = None  # the model that was fine-tuned. An adapter needs none.
+    base_share: float = 0.0  # of the mean
     related: bool = False  # the inputs are known to be of one training
 
 
@@ -51,6 +54,7 @@ class MeanPlan:
         self.texts: dict[str, str] = {}
         self.notes: list[str] = []
         self.rank_error: float | None = None
+        self._base: Member | None = None
         self._adapters: list[JoinedAdapter] = []
         self._originals: list[str] = []  # the files of `like` that are replaced
         self._indexes: dict[str, Location] = {}
@@ -99,7 +103,9 @@ class MeanPlan:
         if not recipe.related:
             check_related(members)
         configs = [self._adapter_config(each, where[each]) for each in recipe.inputs]
-        adapter = JoinedAdapter.of(members, configs, layout[0].metadata, recipe.rank)
+        share = 0 if self.files else recipe.base_share  # the base is that of the first part
+        adapter = JoinedAdapter.of(members, configs, layout[0].metadata, recipe.rank, 1 - share)
+        self._base = self._base_of(members) if share and not adapter else None
         folder = posixpath.dirname(self._inside(part))
         if adapter:
             self._add_adapter(adapter, folder)
@@ -129,7 +135,32 @@ class MeanPlan:
         if key in file.copied:
             check_alike([own := Member(self._like.path, {key: tensor})])
             return plan_copy(own, key)
+        if self._base and key in self._base.tensors:
+            members = [self._base, *members]
         return adapter.plan(key, dtype) if adapter else plan_mean(members, key, dtype)
+
+    def _base_of(self, members: list[Member]) -> Member:
+        """Its tensors under our keys. What it lacks, such as a new head, is not mixed."""
+        base, share, found = self._recipe.base, self._recipe.base_share, dict[str, Tensor]()
+        if not base:
+            raise OptionError(
+                f"{self._like.path} has no base.", say("pass {}.", flag("base", "MODEL"))
+            )
+        with about(base.path):
+            theirs = read_saved(base.saved, ReadOptions(), self._handles).tensors
+        keys = BaseKeys(theirs)
+        for key, tensor in members[-1].tensors.items():
+            shorter = (keys.find(key.split(".", cut)[-1]) for cut in range(3))
+            if own := next(filter(None, shorter), None):
+                fits = theirs[own].shape == tensor.shape and theirs[own].stored
+                found |= {key: theirs[own]} if fits and theirs[own].dtype in FLOATS else {}
+        if not any(len(tensor.shape) > 1 for tensor in found.values()):
+            raise OptionError(
+                f"{base.path} shares no matrix with {self._like.path}.",
+                say("give {} the model that the run started from.", flag("base")),
+            )
+        weight = share / (1 - share) * sum(member.weight for member in members)
+        return Member(base.path, found, weight, bool(URL.match(base.path)))
 
     def _add_adapter(self, adapter: JoinedAdapter, folder: str) -> None:
         self._adapters.append(adapter)

@@ -71,10 +71,11 @@ def members_of(span: Span, times: Sequence[float]) -> list[float]:
 
 def weights_of(members: Sequence[float], times: Sequence[float]) -> list[float]:
     """Each member's share of the mean: the time since the checkpoint before it."""
+    if len(members) == 1:
+        return [1.0]
     gaps = {b: b - a for a, b in pairwise([0, *times])}
     own = [gaps[time] for time in members]
-    if own[1:]:  # those before the first may have been deleted
-        own[0] = min(own[0], own[1]) or own[1]
+    own[0] = min(own[0], own[1]) or own[1]  # those before the first may have been deleted
     if max(own) <= EVEN * min(own):
         return [1 / len(own)] * len(own)
     return [gap / sum(own) for gap in own]
@@ -109,7 +110,12 @@ def _valley(timeline: Timeline, times: Sequence[float], end: float | None) -> Sp
     )
     spikes = frozenset(times[i] for i in range(floor[0], floor[-1]) if ridge[i])
     return Span(
-        times[floor[0]] - 2 * EPSILON, times[floor[-1]], "valley", reason, "validation", spikes
+        times[floor[0]] - 2 * EPSILON,
+        times[floor[-1]],
+        "valley",
+        reason,
+        "score" if metric.measured else "validation",
+        spikes,
     )
 
 

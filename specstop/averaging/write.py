@@ -29,13 +29,17 @@ COPIED_AT_ONCE = 2**22
 
 
 def write_mean(
-    recipe: Recipe, output: str | None, jobs: int | None = None, progress: Progress | None = None
+    recipe: Recipe,
+    output: str | None,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+    dry: bool = False,
 ) -> "MeanPlan":
-    """With no output, it only checks the inputs."""
+    """With no output, or if `dry`, it only checks that it could."""
     threads = jobs or min(MOST_THREADS, usable_cores())
     with closing(SharedFiles(max(2, 2 * open_files_allowed() // (threads + 1)))) as files:
         plan = MeanPlan(recipe, output or "", files)
-        if output:
+        if output and not dry:
             keep_heap_warm()
             with (
                 threadpool_limits(1, "blas"),

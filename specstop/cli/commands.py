@@ -7,7 +7,7 @@ import click
 import specstop
 from specstop.cli import flags
 from specstop.cli.printing import Invocation
-from specstop.options import taken_by
+from specstop.options import nothing_to_draw, taken_by
 from specstop.views.text import wrap
 
 one_run = click.argument("run", default=".")
@@ -30,7 +30,9 @@ def scan(run: str, every_row: bool, check: bool, **given: Any) -> None:
     RUN is a folder of checkpoints, an fsspec URL or a spectrum log.
     """
     use = Invocation(given)
-    found: Any = use.call(specstop.scan, run)
+    found: Any = use.call(
+        specstop.scan, run, doing="Scoring" if use.scores else "Reading checkpoints"
+    )
     several = isinstance(found, list)
     use.show(found, None if several else lambda lines: lines(found, every_row))
     if check and not all(each.verdict.should_stop for each in (found if several else [found])):
@@ -40,9 +42,9 @@ def scan(run: str, every_row: bool, check: bool, **given: Any) -> None:
 @flags.command(
     "average",
     "Write the mean of a run's checkpoints, as a model to ship.",
-    "average out/ -o out-mean",
+    "average out/ -o best --eval-data held-out.jsonl",
+    "average out/ -o best --score 'python eval.py {}' --metric-goal max",
     "average out/ --start 400 --end 900 -o mean.safetensors",
-    plots=False,
 )
 @one_run
 @click.option(
@@ -54,9 +56,14 @@ def scan(run: str, every_row: bool, check: bool, **given: Any) -> None:
 def average(run: str, **given: Any) -> None:
     """Average a span of the checkpoints of RUN: the valley of its validation metric, or else
     one that its training loss suggests.
+
+    With --eval-data or --score, search for the best model among checkpoints, means and mixes with
+    the base, and measure each.
     """
     use = Invocation(given)
-    use.show(use.call(specstop.average, run, doing="Averaging"))
+    if use.plot and not use.scores:
+        raise nothing_to_draw()
+    use.show(use.call(specstop.average, run, doing="Scoring" if use.scores else "Averaging"))
 
 
 @flags.command(

@@ -25,6 +25,7 @@ class Invocation:
         self.options = {name: value for name, value in given.items() if value not in (None, ())}
         self.json, self.csv = self.options.pop("as_json"), self.options.pop("as_csv")
         self.plot: str | None = self.options.pop("plot", None)
+        self.scores = bool({"score", "eval_data"} & self.options.keys())
         if self.json and self.csv:
             raise exclusive("--json", "--csv")
         if self.plot is not None:

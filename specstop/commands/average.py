@@ -1,5 +1,6 @@
 """average: the mean of a span of a run's checkpoints."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,11 +10,17 @@ from specstop.averaging.draft import check_free
 from specstop.averaging.plan import Input, Recipe
 from specstop.averaging.span import Span, choose_span, members_of, weights_of
 from specstop.averaging.write import write_mean
-from specstop.commands.scan import as_judged
+from specstop.commands.scan import as_judged, where_to_look
+from specstop.display import Displayed
 from specstop.errors import OptionError, RunError
 from specstop.hints import flag, named, say
-from specstop.options import Options, PathLike, Settings, public
-from specstop.read.checkpoints.discovery import one_checkpoint
+from specstop.measuring.candidates import Judge, is_adapter, room_for_candidates
+from specstop.measuring.scorers import scorer_for
+from specstop.measuring.scores import Score, check_on_disk, hints_for
+from specstop.measuring.search import Candidate, Search
+from specstop.options import Options, PathLike, ReadOptions, Settings, public
+from specstop.read.checkpoints.discovery import find_run, one_checkpoint
+from specstop.read.hub import locate_model
 from specstop.read.reader import Reader
 from specstop.read.request import Request
 from specstop.read.weights.loading import IS_A_MEAN, with_path
@@ -23,8 +30,21 @@ from specstop.run.run import Needs, Run, Save
 from specstop.version import __version__
 
 
+@dataclass(frozen=True)
+class Gain:
+    """The chosen model's score beside that of the best checkpoint that was scored."""
+
+    metric: str
+    goal: str
+    value: float
+    checkpoint: str
+    checkpoint_value: float
+    gain: float  # in the score's units, and never below 0
+    standard_error: float | None  # of the gain, paired over the examples
+
+
 @dataclass(frozen=True, repr=False)
-class AverageResult:
+class AverageResult(Displayed):
     """`start` and `end` are positions, both included. `checkpoints` are paths from `run`."""
 
     _view = "average"
@@ -40,6 +60,9 @@ class AverageResult:
     warnings: tuple[str, ...] = ()
     rests_on: str = "training_loss"  # or "score", "validation", "options" or "nothing"
     weights: tuple[float, ...] = ()  # each checkpoint's share
+    base_share: float = 0.0  # of the base model in the mix
+    scores: tuple[Score, ...] = ()  # in the order in which they were measured
+    measurement: Gain | None = None
     rank_error: float | None = None  # the share of the mean update that an adapter misses
 
     def __repr__(self) -> str:
@@ -55,39 +78,109 @@ def average(
 ) -> AverageResult:
     """Write the mean of a span of a run's checkpoints to `output`, which must not exist.
 
-    A validation metric or else the training loss picks the span, unless `start` or `end` do.
+    With `score` or `eval_data` it is the best model that a search finds. Otherwise a validation
+    metric or the training loss picks the span, unless `start` or `end` do.
     `dry_run` writes nothing.
     """
     checked = Options.of(options)
-    start, end, dry_run = checked.own.start, checked.own.end, checked.own.dry_run
-    _check(output, start, end, dry_run)
+    dry_run = checked.own.dry_run
+    _check(output, checked)
     target = None if dry_run or output is None else os.path.expanduser(output)
     if target:
         check_free(target)
     reader = Reader(run, Request(no_matrix=True).with_record(Needs(reads_validation=True)), checked)
     found = as_judged(reader.poll(), checked)
-    span = _span(found, checked)
-    saves = _members(found, span, asked=(start, end) != (None, None))
-    if target and not saves:
+    if checked.scoring.given:
+        result, recipe = _measured(reader, found, target)
+    else:
+        result, recipe = _estimated(reader, found, target)
+    if not recipe.inputs:
+        return result
+    recipe = replace(recipe, record=record_of(result))
+    plan = write_mean(recipe, target, checked.work.jobs, checked.work.progress)
+    return replace(result, warnings=(*result.warnings, *plan.notes), rank_error=plan.rank_error)
+
+
+def _estimated(reader: Reader, run: Run, output: str | None) -> tuple[AverageResult, Recipe]:
+    start, end = reader.options.own.start, reader.options.own.end
+    span = _span(run, reader.options)
+    saves = _members(run, span, asked=(start, end) != (None, None))
+    if output and not saves:
         raise RunError(
-            f"{found.name} has a record of the training, and no checkpoints to average.",
+            f"{run.name} has a record of the training, and no checkpoints to average.",
             say(
                 "give the folder of the checkpoints, or pass {} for the span alone.",
                 flag("dry_run", value=True),
             ),
         )
-    times = [save.time for save in found.on_disk]
-    shares = weights_of([save.time for save in saves], times) if saves else []
-    result = mean_result(found, span, saves, shares, target)
-    warnings = [*found.warnings, *_skipped(found, span, reader)]
-    if found.on_disk and end is not None and found.clock.time(end) > found.on_disk[-1].time:
+    recipe = _recipe(reader, run, saves)
+    result = mean_result(run, span, saves, [each.weight for each in recipe.inputs], output)
+    warnings = [*run.warnings, *_skipped(run, span, reader)]
+    if run.on_disk and end is not None and run.clock.time(end) > run.on_disk[-1].time:
         warnings.append(f"--end is {end}, and the run ends at {result.unit} {result.end}.")
-    if saves:
-        inputs = [_input(reader, *pair) for pair in zip(result.checkpoints, shares, strict=True)]
-        recipe = Recipe(inputs, checked.read, record_of(result), rank=checked.own.rank)
-        plan = write_mean(recipe, target, checked.work.jobs, checked.work.progress)
-        result, warnings = replace(result, rank_error=plan.rank_error), warnings + plan.notes
-    return replace(result, warnings=tuple(warnings))
+    return replace(result, warnings=tuple(warnings)), recipe
+
+
+def _measured(reader: Reader, run: Run, output: str | None) -> tuple[AverageResult, Recipe]:
+    check_on_disk(run)
+    options = reader.options
+    first, last = options.own.start, options.own.end
+    start = -math.inf if first is None else run.clock.time(first) - 0.5
+    allowed = Span(start, math.inf if last is None else run.clock.time(last), "", "")
+    saves = list(run.on_disk) if run.is_lone_model else _members(run, allowed, asked=True)
+    one = _recipe(reader, run, saves[-1:])
+    adapter = is_adapter(one.inputs[0], options)
+    base = None if adapter or not options.read.base else _base(options.read.base)
+
+    def recipe_of(candidate: Candidate) -> Recipe:
+        own = _recipe(reader, run, saves[candidate.first : candidate.last + 1])
+        return replace(own, base=base, base_share=candidate.base)
+
+    # What would be refused at the end is refused before any score is paid for.
+    write_mean(replace(one, base=base, base_share=0.5 if base else 0), output, dry=True)
+    scorer = scorer_for(options, run.name)
+    judge = Judge(recipe_of, scorer, options, room_for_candidates(output))
+    search = Search(len(saves), judge.cost, options.scoring.max_scores)
+    search.for_a_model(hints_for(saves, where_to_look(run, options)), adapter or bool(base))
+
+    def score_of(candidate: Candidate) -> Score:
+        ends = (saves[at].time for at in candidate[:2])
+        start, end = (None if run.is_lone_model else run.clock.position(t, True) for t in ends)
+        return Score(start, end, bool(candidate.base), judge.found[candidate].value, candidate.base)
+
+    best, single, recipe = search.best, search.best_checkpoint, recipe_of(search.best)
+    reason = f"It scored best of the {len(judge.found)} models that were measured."
+    span = Span(0, 0, "measured", reason, "score")
+    members, shares = saves[best.first : best.last + 1], [each.weight for each in recipe.inputs]
+    obstacle = [f"Not every mean could be scored: {judge.obstacle}"] if judge.obstacle else []
+    return replace(
+        mean_result(run, span, members, shares, output),
+        warnings=(*run.warnings, *_skipped(run, span, reader), *obstacle),
+        base_share=best.base,
+        scores=tuple(map(score_of, judge.found)),
+        measurement=Gain(
+            metric=scorer.name,
+            goal="max" if scorer.higher_is_better else "min",
+            value=judge.found[best].value,
+            checkpoint=str(saves[single.first].path),
+            checkpoint_value=judge.found[single].value,
+            gain=search.costs[single] - search.costs[best],
+            standard_error=judge.found[best].error_of_gain(judge.found[single]),
+        ),
+    ), recipe
+
+
+def _recipe(reader: Reader, run: Run, saves: Sequence[Save]) -> Recipe:
+    times = [save.time for save in run.on_disk]
+    shares = weights_of([save.time for save in saves], times) if saves else []
+    inputs = [_input(reader, str(s.path), share) for s, share in zip(saves, shares, strict=True)]
+    return Recipe(inputs, reader.options.read, {}, rank=reader.options.own.rank)
+
+
+def _base(name: PathLike) -> Input:
+    if len(found := find_run(locate_model(name), ReadOptions()).candidates) > 1:
+        raise OptionError(f"{name} holds several checkpoints.", say("give {} one.", flag("base")))
+    return Input(os.fspath(name), found[0])
 
 
 def mean_result(
@@ -113,11 +206,22 @@ def mean_result(
 
 def record_of(result: AverageResult) -> dict[str, Any]:
     """What a written mean says that it was made from."""
-    names = "run", "unit", "start", "end", "checkpoints", "weights", "reason"
+    names = "run", "unit", "start", "end", "checkpoints", "weights", "base_share", "reason"
     return {"specstop": __version__} | {name: getattr(result, name) for name in names}
 
 
-def _check(output: PathLike | None, start: int | None, end: int | None, dry_run: bool) -> None:
+def _check(output: PathLike | None, options: Options) -> None:
+    start, end, dry_run = options.own.start, options.own.end, options.own.dry_run
+    if options.read.base and not options.scoring.given:
+        raise OptionError(
+            "a mix with the base can ruin a model, so it is only tried where it is measured.",
+            say(
+                "pass {} or {}, or leave out {}.",
+                flag("eval_data", "FILE"),
+                flag("score", "COMMAND"),
+                named("base"),
+            ),
+        )
     if not dry_run and not str(output or "").strip():
         raise OptionError(
             "there is nowhere to write the mean.",

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from specstop.display import Displayed
+from specstop.measuring.scores import Score
 from specstop.naming.targets import MatrixInfo
 from specstop.options import Settings
 from specstop.rules.memorising import MemorisingTest
@@ -202,6 +203,7 @@ class ScanResult(FitResult):
     evidence: dict[str, Verdict] = field(default_factory=dict, repr=False)  # by rule
     training: Training | None = field(default=None, repr=False)
     finished: bool = False
+    scores: tuple[Score, ...] = field(default=(), kw_only=True)  # that were measured
     worth_averaging: bool = False  # `average` has evidence for a span of several checkpoints
 
     def __repr__(self) -> str:

@@ -22,6 +22,8 @@ from specstop.commands.results import (
 )
 from specstop.commands.shared import best_position, head_of, open_run, row_of, with_unread_named
 from specstop.display import Results
+from specstop.measuring.scorers import scorer_for
+from specstop.measuring.scores import ScoredRun, check_on_disk, scores_in
 from specstop.naming.targets import Target
 from specstop.options import RULES, Options, PathLike, Settings, public
 from specstop.read.request import Request
@@ -62,6 +64,10 @@ def scan(
     checked = Options.of(options)
     reader = open_run(run, Request.of(matrix), checked)
     found, results = with_unread_named(reader.poll()), []
+    if checked.scoring.given:
+        check_on_disk(found)
+        scored = ScoredRun(scorer_for(checked, found.name), checked)
+        found = scored.measure(found, where_to_look(found, checked))
     for target in found.spectra or [None]:
         replay = scan_replay(checked.settings, target).catch_up(as_judged(found, checked))
         result = scan_result(head_of(reader, found, target), replay)
@@ -71,7 +77,15 @@ def scan(
 
 def as_judged(run: Run, options: Options) -> Run:
     """What the rules may see of a run."""
-    return replace(run, metric=None) if options.logs.no_validation else run
+    logged = run.metric and not run.metric.measured
+    return replace(run, metric=None) if logged and options.logs.no_validation else run
+
+
+def where_to_look(run: Run, options: Options) -> list[float]:
+    """The time that the other evidence points to, at which a search starts."""
+    replay = Replay(replace(options.settings, rule="auto"), next(iter(run.spectra), None))
+    position = replay.catch_up(as_judged(run, options)).verdict().position
+    return [] if position is None else [run.clock.time(position)]
 
 
 def scan_replay(settings: Settings, target: Target | None, live: bool = False) -> Replay:
@@ -119,6 +133,7 @@ def scan_result(head: FitResult, replay: Replay) -> ScanResult:
         evidence={name: replay.verdict(name) for name in EVIDENCE},
         training=_training(replay),
         finished=replay.timeline.run.record.finished,
+        scores=scores_in(replay.timeline.run, replay.timeline.now),
         worth_averaging=_worth_averaging(replay, verdict),
     )
 

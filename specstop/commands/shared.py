@@ -17,13 +17,14 @@ from specstop.rules import rule_class
 from specstop.run.clock import Clock
 from specstop.run.metric import Metric
 from specstop.run.reading import Spectrum, frozen_since
-from specstop.run.run import Run
+from specstop.run.run import Needs, Run
 from specstop.spectral.tail import TailFit, why_no_fit
 
 
 def open_run(path: PathLike, request: Request, options: Options) -> Reader:
     """A reader of the checkpoints and of the trainer's log, for the rule in these options."""
-    return Reader(path, request.with_record(rule_class(options.settings.rule).needs), options)
+    needs = Needs() if options.scoring.given else rule_class(options.settings.rule).needs
+    return Reader(path, request.with_record(needs), options)
 
 
 def several(runs: PathLike | Iterable[PathLike], options: Options) -> list[PathLike]:

@@ -2,11 +2,17 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from specstop.commands.results import FitResult, ScanResult
-from specstop.commands.scan import as_judged, scan_replay, scan_result, with_validation
+from specstop.commands.scan import (
+    as_judged,
+    scan_replay,
+    scan_result,
+    where_to_look,
+    with_validation,
+)
 from specstop.commands.shared import head_of, open_run
 from specstop.errors import (
     CheckpointError,
@@ -14,8 +20,11 @@ from specstop.errors import (
     OptionError,
     RunError,
     RunFinishedError,
+    ScoreError,
     WatchTimeoutError,
 )
+from specstop.measuring.scorers import scorer_for
+from specstop.measuring.scores import Score, ScoredRun
 from specstop.naming.targets import Target
 from specstop.options import Options, PathLike, public
 from specstop.read.checkpoints.discovery import NoCheckpointsError
@@ -64,7 +73,7 @@ def watch(
             trouble = None
         except (NoCheckpointsError, CheckpointError) as error:
             follower.notify(f"Waiting: {error.message}")
-        except (MatrixError, RunError) as error:
+        except (MatrixError, RunError, _NotYetError) as error:
             # A save that is under way can look like either, so only one that lasts is an error.
             if trouble == error.message or time.monotonic() >= deadline:
                 raise
@@ -74,14 +83,22 @@ def watch(
         time.sleep(min(interval, left, RETRY_SECONDS if trouble else math.inf))
 
 
+class _NotYetError(ScoreError):
+    """A first failure to score a checkpoint."""
+
+
 class _Follower:
     """Reports each moment of a run once, as `backtest` replays them."""
 
     def __init__(self, reader: Reader, notify: Callable[[str], object] | None) -> None:
         self._reader, self._notify, self.run = reader, notify, Run()
         self._replays: dict[Target | None, Replay] = {}
+        options = reader.options
+        scorer = scorer_for(options, str(reader.location)) if options.scoring.given else None
+        self._scored = scorer and ScoredRun(scorer, options)
+        self._failed = False  # the latest attempt to score
         self._said: set[str] = set()
-        self._reported: set[tuple[int | None, bytes]] = set()
+        self._reported: set[object] = set()
 
     def notify(self, notice: str) -> None:
         if self._notify and notice not in self._said:
@@ -98,6 +115,7 @@ class _Follower:
             0.0 if self._replays or isinstance(reader.source, LogSource) else self._idle_seconds()
         )
         if not idle:
+            run = self.run = self._measured(run)
             fresh = scan_replay(reader.options.settings, target, live=True)
             yield from self._news(head, self._replays.setdefault(target, fresh))
         if run.record.finished:
@@ -110,6 +128,21 @@ class _Follower:
                 f"{reader.location} was last written at {time.ctime(time.time() - idle)[:16]}, so "
                 "it may be an earlier job's. `specstop scan` gives the verdict on what is there."
             )
+
+    def _measured(self, run: Run) -> Run:
+        """A save may lack some of its files yet, so a failure to score counts the second time."""
+        if not self._scored:
+            return run
+        many = len(run.on_disk) > self._reader.options.scoring.max_scores and not self._replays
+        hints = where_to_look(run, self._reader.options) if many else []
+        try:
+            run, self._failed = self._scored.measure(run, hints, growing=True), False
+        except ScoreError as error:
+            if self._failed:
+                raise
+            self._failed = True
+            raise _NotYetError(error.message, error.hint) from None
+        return run
 
     def _idle_seconds(self) -> float:
         if self.run.checked:
@@ -127,11 +160,14 @@ class _Follower:
                 self.notify(warning)
             if must_wait and result.verdict.should_stop and not result.verdict.is_lost:
                 self.notify(f"{result.verdict.reason} Waiting for the job to save a checkpoint.")
-            elif self._is_news(replay.timeline.spectra) or result.verdict.should_stop:
+            elif (
+                self._is_news(replay.timeline.spectra, result.scores) or result.verdict.should_stop
+            ):
                 yield result
 
-    def _is_news(self, spectra: list[Spectrum]) -> bool:
-        keys = {(each.position, each.eigenvalues.tobytes()[-64:]) for each in spectra[-1:]}
+    def _is_news(self, spectra: list[Spectrum], scores: Sequence[Score]) -> bool:
+        keys: set[object] = {*scores[-1:]}
+        keys |= {(each.position, each.eigenvalues.tobytes()[-64:]) for each in spectra[-1:]}
         news = keys - self._reported
         self._reported |= news
         return bool(news)

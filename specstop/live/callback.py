@@ -269,6 +269,7 @@ def _result(plain: dict[str, Any]) -> AverageResult:
         checkpoints=tuple(found.checkpoints),
         warnings=tuple(found.warnings),
         weights=tuple(found.weights),
+        scores=(),
     )
 
 

@@ -36,7 +36,9 @@ class Reader:
         self.request, self.options = request, options
         self.source = _source(path, request, options)
         self.location = self.source.location
-        self.trainer_logs = TrainerLogs(options.logs)
+        # With a score, the goal is that score's and not the logged metric's.
+        logs = replace(options.logs, metric_goal=None) if options.scoring.given else options.logs
+        self.trainer_logs = TrainerLogs(logs)
         self._first_choice = self.source
         self._without_matrix = CheckpointSource(self.location, Request(no_matrix=True), options)
         self._stored: dict[tuple[str, str], lightning_state.LightningState] = {}
@@ -113,11 +115,13 @@ class Reader:
                 self.source.refresh(growing)
                 run = self._from_ledgers()
                 files = self.source.trainer_files(run, growing)
-            note = f"The weights are left out, and the trainer's log decides: {error.message}"
+            decides = "the score" if self.options.scoring.given else "the trainer's log"
+            note = f"The weights are left out, and {decides} decides: {error.message}"
             run = replace(run, warnings=(*run.warnings, note))
         run = self._with_logs(run, files, growing)
         if (
-            len(run.record)
+            (self.options.scoring.given and run.checked)
+            or len(run.record)
             or (run.record.source and needs.validation)
             or (run.metric and needs.reads_validation)
         ):

@@ -149,7 +149,10 @@ def _unconfirmed(sign: Decision) -> Decision:
         f"The training loss drops {sign.figure} each time an epoch begins, as it does when a model "
         "memorises. A log cannot prove that."
     )
-    advice = "If each epoch is a fresh shuffle of the same data, --rule loss stops on this sign."
+    advice = (
+        "If each epoch is a fresh shuffle of the same data, --rule loss stops on this sign. "
+        "To measure, pass --eval-data FILE or --score COMMAND."
+    )
     return replace(
         sign, status=Status.INCONCLUSIVE, reason=reason, advice=advice, label="likely overfitting"
     )

@@ -16,11 +16,15 @@ STOOD_WITH_SIGN = 2
 def margin(metric: Metric) -> float:
     """By how much a value must be off the best to be clearly worse, in the metric's own units."""
     best = abs(metric.best_value)
-    if "loss" in metric.name:
+    if metric.is_loss:
         return WORSE * best
     if metric.higher_is_better:  # of an accuracy, what counts is the errors that are left
         best = min(best, abs((1 if best <= 1 else 100) - best))
-    bends = np.abs(np.diff(metric.values[np.isfinite(metric.values)], 2))
+    bends = np.abs(np.diff(metric.values, 2))
+    # A search scores a few checkpoints that lie far apart, where the curve itself bends.
+    gaps = np.diff(metric.times)
+    close = np.maximum(gaps[1:], gaps[:-1]) <= 1.5 * gaps.min(initial=np.inf)
+    bends = bends[np.isfinite(bends) & (close | (not metric.measured))]
     # The median of such second differences is 1.65 standard deviations of independent noise.
     return max(WORSE * best, NOISES * float(np.median(bends)) / 1.65 if bends.size else 0)
 

@@ -30,6 +30,11 @@ class Metric:
     values: Floats
     source: str = ""
     assumed: bool = False  # the user did not name it to specstop
+    measured: bool = False  # by specstop, and not logged
+
+    @property
+    def is_loss(self) -> bool:
+        return "loss" in self.name or (self.measured and not self.higher_is_better)
 
     @property
     def goal(self) -> str:

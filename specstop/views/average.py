@@ -2,12 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 import click
 
-from specstop.commands.average import AverageResult
-from specstop.views.machine import Document, Row
-from specstop.views.text import plural, span, wrap
+from specstop.commands.average import AverageResult, Gain
+from specstop.options import nothing_to_draw
+from specstop.views.machine import Document, Row, grid_of
+from specstop.views.scores import DIGITS, score_lines, score_table
+from specstop.views.text import Grid, number, plural, span, wrap
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def notices(result: AverageResult) -> Sequence[str]:
@@ -19,7 +25,10 @@ def _headline(result: AverageResult) -> str:
     where = f"{result.unit}{'' if result.start == result.end else 's'} {where}"
     what = f"the mean of {plural(count, 'checkpoint') if count else 'the checkpoints'}, {where}"
     if result.start == result.end:
-        what = f"{result.checkpoints[0] if count else 'the checkpoint'} alone ({where})"
+        alone = "" if result.base_share else " alone"
+        what = f"{result.checkpoints[0] if count else 'the checkpoint'}{alone} ({where})"
+    if result.base_share:
+        what += f", mixed with {result.base_share:.0%} of the base"
     return f"Wrote {result.output}: {what}." if result.output else f"Would write {what}."
 
 
@@ -29,12 +38,44 @@ def lines(result: AverageResult) -> list[str]:
         for line in wrap(_headline(result), rest="  ", split_words=False)
     ]
     lines += wrap(result.reason, "  ")
+    if found := result.measurement:
+        lines += wrap(_gain(found), "  ", split_words=False)
     if len(result.checkpoints) > 1:
         first, *_, last = result.checkpoints
         lines += wrap(f"From {result.run}: {first} to {last}.", "  ", split_words=False)
     if len(set(result.weights)) > 1:
         lines += wrap("They are unevenly spaced, so each counts for the time since the last.", "  ")
-    return lines
+    return lines + (
+        score_lines(result.scores, result.unit, found.metric, found.goal) if found else []
+    )
+
+
+def _gain(found: Gain) -> str:
+    own = f"Its {found.metric} is {number(found.value, DIGITS)}"
+    if not found.gain:
+        return f"{own}. No mean did better than this checkpoint."
+    share = f" or {found.gain / abs(found.checkpoint_value):.1%}" if found.checkpoint_value else ""
+    error = "" if found.standard_error is None else f" (standard error {found.standard_error:.2g})"
+    return (
+        f"{own}, where the best checkpoint that was scored, {found.checkpoint}, has "
+        f"{number(found.checkpoint_value, DIGITS)}: a gain of {found.gain:.3g}{error}{share}. "
+        "The same data chose it, so expect a little less on new data."
+    )
+
+
+def summary(result: AverageResult) -> tuple[str, Grid]:
+    if found := result.measurement:
+        grid = score_table(result.scores, result.unit, found.metric, found.goal)
+        return f"{_headline(result)} {_gain(found)}", grid
+    return one_line(result), grid_of(rows(result), ["path"])
+
+
+def figure(result: AverageResult) -> "Figure":
+    from specstop.views.figures.scores import scores_figure
+
+    if not result.measurement:
+        raise nothing_to_draw()
+    return scores_figure(result, result.measurement)
 
 
 def document(result: AverageResult) -> Document:

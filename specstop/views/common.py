@@ -24,7 +24,11 @@ def heading(result: FitResult) -> list[str]:
 
 def describe_run(result: FitResult) -> str:
     if not len(result):
-        return "judged by the trainer's log alone"
+        return (
+            "judged without its spectrum"
+            if getattr(result, "scores", ())
+            else "judged by the trainer's log alone"
+        )
     text = plural(len(result), "checkpoint")
     first, last = result[0].position, result[-1].position
     if first is not None:

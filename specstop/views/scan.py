@@ -17,6 +17,7 @@ from specstop.views.common import (
     yes_no,
 )
 from specstop.views.machine import Document, Row, attributes_of, columns_of
+from specstop.views.scores import score_lines
 from specstop.views.text import Grid, number, signed, span, table, wrap
 from specstop.views.verdict import (
     evidence,
@@ -44,7 +45,10 @@ def notices(result: ScanResult) -> list[str]:
 
 def lines(result: ScanResult, every_row: bool = False) -> list[str]:
     """The answer, then the evidence. A spectrum that took no part gets a few lines."""
-    lines = [*verdict_lines(result), "", *heading(result)]
+    lines = verdict_lines(result)
+    if own := result.validation:
+        lines += score_lines(result.scores, result.unit, own.metric, own.goal)
+    lines += ["", *heading(result)]
     full = len(result) > 0 and (every_row or spectrum_took_part(result))
     if full:
         lines += ["", *charts(result)] if len(result) > 1 else []
@@ -119,6 +123,7 @@ def document(result: ScanResult) -> Document:
         "validation": attributes_of(result.validation, "curves"),
         "evidence": {rule: verdict_document(own) for rule, own in result.evidence.items()},
         "training": _training(result.training),
+        "scores": [attributes_of(score) for score in result.scores],
         "finished": result.finished,
         "worth_averaging": result.worth_averaging,
     }

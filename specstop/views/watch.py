@@ -8,25 +8,31 @@ from specstop.views.verdict import verdict_document
 
 
 def line(result: ScanResult) -> str:
-    if not len(result):
-        return f"{result.unit} {result.verdict.known_at}  {result.verdict.status}"
-    row = result[-1]
-    law = f"α {number(row.fit.alpha)}  x_min {number(row.fit.x_min)}" if row.fit else "no fit"
-    indicator = signed(row.indicator.value if row.indicator else None)
-    return (
-        f"{result.unit} {row.position}  phase {row.phase}  {law}  "
-        f"indicator {indicator}  {result.verdict.status}"
-    )
+    words = [f"{result.unit} {_position(result)}"]
+    if len(result):
+        row = result[-1]
+        law = f"α {number(row.fit.alpha)}  x_min {number(row.fit.x_min)}" if row.fit else "no fit"
+        indicator = signed(row.indicator.value if row.indicator else None)
+        words += [f"phase {row.phase}", law, f"indicator {indicator}"]
+    words += [
+        f"score {number(s.value, 5)}" for s in result.scores[-1:] if s.end == _position(result)
+    ]
+    return "  ".join([*words, result.verdict.status])
+
+
+def _position(result: ScanResult) -> int | None:
+    if len(result):
+        return result[-1].position
+    return result.scores[-1].end if result.scores else result.verdict.known_at
 
 
 def document(result: ScanResult) -> Document:
     """One line of `watch --json`: the latest checkpoint and the verdict so far."""
-    return (
-        checkpoint_document(result[-1]) if len(result) else {"position": result.verdict.known_at}
-    ) | {
+    return (checkpoint_document(result[-1]) if len(result) else {"position": _position(result)}) | {
         "matrix": attributes_of(result.matrix) if len(result) else None,
         "unit": result.unit,
         "verdict": verdict_document(result.verdict),
+        "scores": [attributes_of(score) for score in result.scores],
         "cautions": result.cautions,
         "warnings": result.warnings,
     }

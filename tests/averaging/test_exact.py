@@ -24,7 +24,7 @@ WHOLE = {"start": 0, "end": 10**6}
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     monkeypatch.setattr(mean, "PIECE", 96)
-    monkeypatch.setattr(mean, "BLOCK", 40)
+    monkeypatch.setattr(mean, "BLOCK_BYTES", 64)
 
 
 def reference(states):

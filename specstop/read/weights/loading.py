@@ -125,7 +125,7 @@ def _merged(model: Model, adapter: dict[str, Any], folder: Location, files: File
     factors, adapter = lora.as_peft(model.tensors, adapter)
     options, holds_base, base = model.options, lora.holds_base(factors), None
     try:
-        base = _base(_base_location(options, adapter, folder), files)
+        base = _base(base_location(options, adapter, folder), files)
     except AdapterError:
         if options.base or not holds_base:
             raise
@@ -176,7 +176,7 @@ def _base(location: Location, files: Files) -> Model:
     return base
 
 
-def _base_location(options: ReadOptions, adapter: dict[str, Any], folder: Location) -> Location:
+def base_location(options: ReadOptions, adapter: dict[str, Any], folder: Location) -> Location:
     if options.base:
         return locate_model(options.base)
     named = adapter.get("base_model_name_or_path")
