@@ -13,7 +13,7 @@ from pathlib import Path
 from experiments.config import Config
 
 HERE = Path(__file__).parent
-SETS = {"tuning": (72, 1000), "test": (48, 2000), "fresh": (48, 3000)}  # runs, first seed
+SETS = {"tuning": (72, 1000), "test": (48, 3000)}  # runs, first seed
 KINDS = (
     ("lm", "scratch"), ("tune-bert", "pretrained"), ("tune-pythia", "pretrained"),
     ("translate", "scratch"), ("tune-bert", "lora"), ("tune-pythia", "lora"),
@@ -63,7 +63,7 @@ def draw(number: int, task: str, start: str, seed: int) -> Config:
         passes=passes,
         checkpoints=rng.choice((12, 16, 24, 40) if scratch else (8, 10, 12, 16)),
         log_every=max(1, min(25, steps_a_pass // rng.choice((4, 8, 16)))),
-        scored=min(scored, HALF_OF_TATOEBA) if seed > SETS["fresh"][1] else scored,
+        scored=min(scored, HALF_OF_TATOEBA) if seed > SETS["test"][1] else scored,
         seed=seed,
     )
 

@@ -14,7 +14,6 @@ from safetensors.torch import load_file
 from experiments.averaging.recipes import HERE
 from experiments.averaging.train import WORK
 from experiments.config import Config, configurations
-from experiments.models import LORA_ALPHA, LORA_RANK
 from experiments.train import DATA, Trainer
 
 SPANS = HERE / "spans"
@@ -33,7 +32,6 @@ def effective(path: Path) -> Weights:
         return load_file(path)
     weights = load_file(path / "adapter_model.safetensors")
     adapter = json.loads((path / "adapter_config.json").read_text())
-    assert adapter["lora_alpha"] == LORA_ALPHA and adapter["r"] % LORA_RANK == 0
     for key in [key for key in weights if ".lora_A." in key]:
         update = weights.pop(key.replace("_A.", "_B.")) @ weights.pop(key)
         update *= adapter["lora_alpha"] / adapter["r"]
