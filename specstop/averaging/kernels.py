@@ -34,7 +34,7 @@ def bfloat16_mean(rows: np.ndarray, weights: Sequence[float]) -> np.ndarray | No
     count, size = rows.shape
     if size % 2:
         return None
-    shares = (np.array(weights) / sum(weights)).astype(np.float32)
+    shares = np.array(weights, np.float32)
     words, halves = rows.view(np.uint32), np.empty((count, STEP), np.uint32)
     means = np.empty((2, size // 2), np.float32)  # of the lower halves, and of the upper ones
     largest = 0
@@ -46,11 +46,12 @@ def bfloat16_mean(rows: np.ndarray, weights: Sequence[float]) -> np.ndarray | No
         # As integers, these are the largest positive value and the largest negative one.
         bits = block.view(np.uint16)
         largest = max(largest, bits.view(np.int16).max(), bits.max() & 0x7FFF)
-    if largest >= 0x7F00:  # infinite, NaN or nearly so
+    if largest >= 0x6000:  # infinite, NaN, or so large that the sum may be
         return None
-    # The float32 mean is off by (count + 1) × 2⁻²⁴ of the largest value at most. That must be under
+    means /= np.float32(sum(weights))
+    # The float32 mean is off by (count + 3) × 2⁻²⁴ of the largest value at most. That must be under
     # half a unit in the last place, which is at least 2⁻⁹ of the mean.
-    least = float(as_numbers(np.array(largest, np.uint16), "bfloat16")) * (count + 2) * 2.0**-15
+    least = float(as_numbers(np.array(largest, np.uint16), "bfloat16")) * (count + 3) * 2.0**-15
     half, column = np.divmod(np.flatnonzero(np.abs(means) < least), size // 2)
     if len(column) > MOST_DOUBTFUL * size:
         return None
