@@ -176,8 +176,8 @@ def main() -> None:
             "wrong-stops": wrong_stops(),
             "runs": every_run(own, logs),
         }
-    means = averaging.Scores()
-    for name in ("methods", "targets", "groups"):
+    means = averaging.read_results()
+    for name in ("methods", "groups", "examples", "evaluations", "runs"):
         header, *rows = getattr(averaging, name)(means)
         made[f"averaging-{name}"] = table(header, rows)
     marked = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)

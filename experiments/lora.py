@@ -1,6 +1,6 @@
 """A LoRA fine-tune that the callback stops with no validation set: python -m experiments.lora
 
-It then runs `scan`, `diff` and `average`, and scores each adapter and their mean on held-out text.
+It then runs `scan`, `diff` and `average --eval-data`, and judges each model on still other text.
 """
 
 import os
@@ -26,9 +26,12 @@ def main() -> None:
     torch.set_flush_denormal(True)
     rows = (DATA / "tatoeba-en-zh.tsv").read_text("utf-8").splitlines()
     sentences = sorted({row.split("\t")[0] for row in rows})
-    tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(sentences)["input_ids"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tokens = tokenizer(sentences)["input_ids"]
     spans = torch.tensor([sentence for sentence in tokens if len(sentence) == LENGTH])
-    spans, held_out = spans[torch.randperm(len(spans))][: EXAMPLES + HELD_OUT].split(EXAMPLES)
+    spans = spans[torch.randperm(len(spans))][: EXAMPLES + 2 * HELD_OUT]
+    spans, held_out, unseen = spans.split([EXAMPLES, HELD_OUT, HELD_OUT])
+    Path("held-out.txt").write_text("\n".join(tokenizer.batch_decode(held_out)), "utf-8")
     adapter = peft.LoraConfig(
         r=64, lora_alpha=128, target_modules="all-linear", fan_in_fan_out=True
     )
@@ -49,16 +52,16 @@ def main() -> None:
     trainer.train()
     print(f"trained for {trainer.state.epoch:g} of {EPOCHS} epochs")
     kept = os.path.relpath(specstop.scan("out").verdict.checkpoint)
-    for line in ("scan out", f"diff {kept}", "average out -o out-mean"):
+    for line in ("scan out", f"diff {kept}", "average out -o best --eval-data held-out.txt"):
         print(f"$ specstop {line}", flush=True)
         subprocess.run([sys.executable, "-m", "specstop", *line.split()], check=True)
     saved = sorted(Path("out").glob("checkpoint-*"), key=lambda path: int(path.name[11:]))
-    for path in (*saved, Path("out-mean")):
+    for path in (*saved, Path("best")):
         base = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
         model = peft.PeftModel.from_pretrained(base, path).eval()
         with torch.no_grad():
-            losses = [model(input_ids=part, labels=part).loss for part in held_out.split(32)]
-        print(f"{path}: held-out loss {torch.stack(losses).mean():.3f}")
+            losses = [model(input_ids=part, labels=part).loss for part in unseen.split(32)]
+        print(f"{path}: loss on unseen text {torch.stack(losses).mean():.3f}")
 
 
 if __name__ == "__main__":

@@ -19,13 +19,13 @@ from safetensors.torch import save_file
 import specstop
 from experiments.averaging.recipes import HALF_OF_TATOEBA, HERE
 from experiments.averaging.spans import Weights, checkpoints, effective, mean
+from experiments.averaging.tables import RESULTS
 from experiments.averaging.train import WORK
 from experiments.config import Config, configurations
 from experiments.models import PAD, build_model
 from experiments.tasks import by_length, load_task
 from experiments.train import DATA
 
-RESULTS = HERE / "results"
 SHARES = (1 / 16, 1 / 4, 1)  # of the examples to choose on
 
 

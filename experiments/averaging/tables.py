@@ -1,23 +1,24 @@
-"""The published tables of `specstop average`, from results.csv."""
+"""The published tables of `specstop average`, from the files in results/.
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from statistics import mean
+Every loss here is on the half of the held-out examples that took no part in any choice.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from statistics import mean, stdev
+from typing import Any
 
 from experiments.averaging.recipes import HERE
-from experiments.averaging.score import read_results
 from experiments.config import Config, configurations
-from experiments.scoring import PATIENCE
 
+RESULTS = HERE / "results"
 CAP = 0.25  # of one run's regret
-Rows = Iterator[tuple[str, ...]]
+ROUNDING = 1e-4  # of a loss, as a share
 METHODS = {
-    "average": "**`specstop average`**",
+    "score": "`average --score`, or `--eval-data`",
+    "validation": "`average`, with a logged validation loss",
+    "training_loss": "`average`, with only the training loss",
     "last": "The last checkpoint",
-    "last five": "The mean of the last five",
-    "patience": f"Patience {PATIENCE}, with validation",
-    "best": "The best checkpoint, with validation",
-    "best five": "The mean of the five best, with validation",
 }
 GROUPS: dict[str, Callable[[Config], bool]] = {
     "From scratch": lambda c: not c.task.startswith("tune"),
@@ -27,64 +28,79 @@ GROUPS: dict[str, Callable[[Config], bool]] = {
     "At a constant rate": lambda c: c.schedule == "constant",
     "At a decaying rate": lambda c: c.schedule != "constant",
 }
+Rows = Iterator[tuple[object, ...]]
+Result = dict[str, Any]
+Results = dict[Config, Result]
 
 
-class Scores:
-    """Each method against each run's best checkpoint, by run."""
-
-    def __init__(self) -> None:
-        rows = read_results()
-        best = {row["run"]: row for row in rows if row["method"] == "best"}
-        self.regret: dict[str, dict[str, float]] = defaultdict(dict)
-        self.accuracy: dict[str, dict[str, float]] = defaultdict(dict)
-        for row in rows:
-            method, run = row["method"], row["run"]
-            self.regret[method][run] = float(row["loss"]) / float(best[run]["loss"]) - 1
-            self.accuracy[method][run] = float(row["accuracy"]) - float(best[run]["accuracy"])
-        self.runs = list(best)
-
-    def mean_regret(self, method: str, runs: list[str]) -> float:
-        return mean(min(CAP, self.regret[method][run]) for run in runs)
-
-    def beats_best(self, method: str, runs: list[str]) -> float:
-        """By more than the rounding of a loss."""
-        return mean(self.regret[method][run] < -1e-4 for run in runs)
-
-    def worse_than_last(self, method: str) -> float:
-        return mean(self.regret[method][run] > self.regret["last"][run] + 0.02 for run in self.runs)
+def read_results() -> Results:
+    return {
+        config: json.loads((RESULTS / f"{name}.json").read_text())
+        for name, config in configurations(HERE / "test.csv").items()
+    }
 
 
-def signed(share: float, digits: int = 1) -> str:
-    return f"{100 * share:+.{digits}f}".replace("-", "−") if share else "0"
+def regret(run: Result, method: str, against: str = "best") -> float:
+    return run["methods"][method]["judged_on"] / run["methods"][against]["judged_on"] - 1
 
 
-def methods(scores: Scores) -> Rows:
-    yield "", "Regret", "Beats the best checkpoint", "Accuracy, in points"
+def signed(share: float) -> str:
+    return f"{share:+.1%}".replace("-", "−") if round(share, 3) else "0.0%"
+
+
+def capped_mean(regrets: Iterable[float]) -> str:
+    return signed(mean(min(CAP, each) for each in regrets))
+
+
+def methods(results: Results) -> Rows:
+    yield "", "Regret", "Beats the best checkpoint", "Worst run", "Worst against the last"
     for method, label in METHODS.items():
-        regret, beats = (f(method, scores.runs) for f in (scores.mean_regret, scores.beats_best))
-        accuracy = mean(scores.accuracy[method].values())
-        yield label, f"{signed(regret)}%", f"{beats:.0%}", signed(accuracy, 2)
+        own = [regret(run, method) for run in results.values()]
+        error = stdev(min(CAP, each) for each in own) / len(own) ** 0.5
+        beats = mean(each < -ROUNDING for each in own)
+        against_last = max(regret(run, method, "last") for run in results.values())
+        yield (
+            label,
+            f"{capped_mean(own)} ± {100 * error:.1f}",
+            f"{beats:.0%}",
+            signed(max(own)),
+            signed(against_last),
+        )
 
 
-def targets(scores: Scores) -> Rows:
-    regret, beats = (f("average", scores.runs) for f in (scores.mean_regret, scores.beats_best))
-    worse = scores.worse_than_last("average")
-    yield f"On {len(scores.runs)} runs", "Measured", "Target", "Met"
-    for *row, met in (
-        ("Mean regret", f"{signed(regret)}%", "−1.5%", regret <= -0.015),
-        ("It beats the best checkpoint", f"{beats:.0%}", "60%", beats >= 0.6),
-        ("Over 2 points worse than the last", f"{worse:.0%}", "3% at most", worse <= 0.03),
-    ):
-        yield *row, "yes" if met else "**no**"
-
-
-def groups(scores: Scores) -> Rows:
-    configs = configurations(HERE / "test.csv")
-    chosen = {label: [r for r in scores.runs if fits(configs[r])] for label, fits in GROUPS.items()}
-    overfit = [run for run in scores.runs if scores.regret["last"][run] > 0.02]
-    chosen["Ends over 2% above its best"] = overfit
-    chosen["Does not"] = [run for run in scores.runs if run not in overfit]
-    yield "Kind of run", "Runs", "Regret of the last", "Of `average`", "Beats the best checkpoint"
+def groups(results: Results) -> Rows:
+    chosen = {name: [r for c, r in results.items() if fits(c)] for name, fits in GROUPS.items()}
+    chosen["Ends over 2% above its best"] = [
+        run for run in results.values() if regret(run, "last") > 0.02
+    ]
+    yield "Kind of run", "Runs", "Measured", "Validation loss", "Training loss", "The last"
     for label, runs in chosen.items():
-        regrets = (f"{signed(scores.mean_regret(method, runs))}%" for method in ("last", "average"))
-        yield label, str(len(runs)), *regrets, f"{scores.beats_best('average', runs):.0%}"
+        yield label, len(runs), *(capped_mean(regret(r, m) for r in runs) for m in METHODS)
+
+
+def examples(results: Results) -> Rows:
+    """Against the checkpoint that the same few examples choose, and against the best."""
+    yield "Examples", "Regret", "Against the checkpoint that they pick", "Worst run, likewise"
+    runs = list(results.values())
+    for picks in zip(*(run["fewer_examples"] for run in runs), strict=True):
+        counts = [pick["examples"] for pick in picks]
+        paired = [pick["model"] / pick["checkpoint"] - 1 for pick in picks]
+        regrets = (
+            pick["model"] / run["methods"]["best"]["judged_on"] - 1
+            for pick, run in zip(picks, runs, strict=True)
+        )
+        sizes = f"{min(counts):,} to {max(counts):,}"
+        yield sizes, capped_mean(regrets), capped_mean(paired), signed(max(paired))
+
+
+def evaluations(results: Results) -> Rows:
+    used = sorted(len(run["scores"]) for run in results.values())
+    yield "Models scored in a run", "Fewest", "Median", "Mean", "Most"
+    yield "With the default budget", used[0], used[len(used) // 2], f"{mean(used):.1f}", used[-1]
+
+
+def runs(results: Results) -> Rows:
+    yield "Run", "Schedule", "Measured", "Scores", "Validation loss", "Training loss", "The last"
+    for config, run in results.items():
+        measured, *others = (signed(regret(run, method)) for method in METHODS)
+        yield config.name, config.schedule, measured, len(run["scores"]), *others
