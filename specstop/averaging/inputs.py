@@ -12,6 +12,7 @@ from specstop.errors import CheckpointError
 from specstop.options import ReadOptions
 from specstop.read.checkpoints.parts import parts_in
 from specstop.read.checkpoints.saved import AVERAGED, SHARD, SHARD_INDEX, SavedCheckpoint
+from specstop.read.checkpoints.unread import CONVERT
 from specstop.read.formats import nesting, safetensors, sharded, torch_save
 from specstop.read.formats.archive import Archive
 from specstop.read.formats.tensor import SAVE_AGAIN, Files, Tensor, Window, parsing
@@ -42,6 +43,8 @@ class WeightFile:
 
 def parts_of(saved: SavedCheckpoint) -> dict[str, Location]:
     """Each set of weights in a checkpoint, the one that `scan` would read first."""
+    if saved.unread:
+        raise CheckpointError(f"holds {saved.unread}.", CONVERT)
     if not saved.weights:
         raise CheckpointError("holds no model weights.", SAVE_AGAIN)
     with parsing("a checkpoint"):
@@ -55,11 +58,11 @@ def weight_files(
     saved: SavedCheckpoint, part: Location, options: ReadOptions, files: Files, flat: bool
 ) -> list[WeightFile]:
     """Those of one part. With `flat`, one safetensors file, whatever the checkpoint's layout."""
-    model = read_saved(replace(saved, weights=part, rivals=()), options, files).tensors
-    if model and not any(tensor.stored for tensor in model.values()):
+    contents = read_saved(replace(saved, weights=part, rivals=()), options, files)
+    model = contents.tensors
+    if contents.read_only:
         raise CheckpointError(
-            f"has {part.name} in a format that cannot be averaged, such as a distributed "
-            "checkpoint or .npz.",
+            f"is {contents.read_only}, which specstop reads but cannot average.",
             "save each checkpoint whole, as safetensors or with torch.save.",
         )
     with parsing("a checkpoint"):

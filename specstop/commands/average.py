@@ -20,12 +20,13 @@ from specstop.measuring.scores import Score, check_on_disk, hints_for
 from specstop.measuring.search import Candidate, Search
 from specstop.options import Options, PathLike, ReadOptions, Settings, public
 from specstop.read.checkpoints.discovery import find_run, one_checkpoint
-from specstop.read.hub import locate_model
+from specstop.read.locating import locate_model
 from specstop.read.reader import Reader
 from specstop.read.request import Request
 from specstop.read.weights.loading import IS_A_MEAN, with_path
 from specstop.rules.replay import Replay
 from specstop.run.clock import EPSILON, arrange
+from specstop.run.order import RepeatError
 from specstop.run.run import Needs, Run, Save
 from specstop.version import __version__
 
@@ -291,7 +292,8 @@ def _skipped(run: Run, span: Span, reader: Reader) -> list[str]:
     for reading, at in zip(failed, positions, strict=False):
         assert reading.error
         error = with_path(reader.locate(reading.path), reading.error)
-        if at.position is not None and span.start < at.time <= span.end:
+        inside = at.position is not None and span.start < at.time <= span.end
+        if inside and not isinstance(error, RepeatError):
             raise error
         warnings.append(f"Skipped: {error.message}")
     return warnings

@@ -8,10 +8,10 @@ from specstop.errors import CheckpointError, MatrixError, SpecstopError
 from specstop.naming.targets import MatrixInfo, Target
 from specstop.options import Options, PathLike, public
 from specstop.read.checkpoints.discovery import find_run
+from specstop.read.locating import locate_run
 from specstop.read.reader import Reader
 from specstop.read.request import Request
 from specstop.read.spectrum_log import is_log
-from specstop.read.storage import locate
 from specstop.read.weights.loading import open_model, with_path
 from specstop.read.weights.model import Model
 
@@ -28,7 +28,7 @@ def matrices(path: PathLike = ".", **options: Any) -> Results[Listed]:
     """The attention matrices of a run, checkpoint or log; with `all`, every 2-D tensor."""
     checked = Options.of(options)
     read = checked.read
-    location = locate(path)
+    location = locate_run(path)
     if is_log(location):
         logged = Reader(path, Request(patterns=("*", "*:all")), checked).poll().spectra
         firsts = (spectra[0].reading.matrix for spectra in logged.values())

@@ -13,8 +13,8 @@ from specstop.commands.shared import several
 from specstop.commands.survey import survey as run_survey
 from specstop.errors import SpecstopError
 from specstop.options import Options, PathLike, public, taken_by
+from specstop.read.locating import root_of
 from specstop.read.request import Request
-from specstop.read.storage import locate
 from specstop.read.weights import lora
 from specstop.read.weights.pair import open_pair
 from specstop.views.common import command_line
@@ -76,7 +76,7 @@ def _changes(
     paths = [row.path for row in result if row.path]
     if not paths or not (asked or len(paths) > 1 or lora.NOTE in result.warnings):
         return None, None
-    root, read = locate(result.run), replace(options.read, glob=None, position_regex=None)
+    root, read = root_of(result.run), replace(options.read, glob=None, position_regex=None)
     kept = result.verdict.path if result.verdict.path not in (None, paths[0]) else paths[-1]
     base = read.base or (None if lora.NOTE in result.warnings else (root / paths[0]).path)
     try:

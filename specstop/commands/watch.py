@@ -27,7 +27,7 @@ from specstop.measuring.scorers import scorer_for
 from specstop.measuring.scores import Score, ScoredRun
 from specstop.naming.targets import Target
 from specstop.options import Options, PathLike, public
-from specstop.read.checkpoints.discovery import NoCheckpointsError
+from specstop.read.checkpoints.listing import NoCheckpointsError
 from specstop.read.logs.files import STATE
 from specstop.read.reader import Reader
 from specstop.read.request import Request

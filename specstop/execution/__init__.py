@@ -5,8 +5,8 @@ from specstop.execution.executors import Executor, Threads
 from specstop.options import WorkOptions
 
 
-def executor(work: WorkOptions, share_cores: bool = False) -> Executor:
+def executor(work: WorkOptions, share_cores: bool = False, remote: bool = False) -> Executor:
     if work.scheduler:
         return Cluster(work.scheduler)
     # Two threads keep a device busy: one reads while the other solves.
-    return Threads(work.jobs or (2 if work.device else None), share_cores)
+    return Threads(work.jobs or (2 if work.device else None), share_cores, remote)

@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 
 from threadpoolctl import threadpool_limits
 
-from specstop.execution.resources import keep_heap_warm, usable_cores, worker_count
+from specstop.execution.resources import REMOTE_THREADS, keep_heap_warm, usable_cores, worker_count
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -31,11 +31,14 @@ class Threads:
 
     jobs: int | None = None
     share_cores: bool = False  # those without a task of their own go to BLAS
+    remote: bool = False
 
     def map(
         self, work: Callable[[Task], Result], tasks: Sequence[Task], task_bytes: int
     ) -> Generator[Result, None, None]:
-        workers = min(len(tasks), self.jobs or worker_count(task_bytes))
+        workers = min(
+            len(tasks), self.jobs or worker_count(task_bytes, REMOTE_THREADS if self.remote else 1)
+        )
         keep_heap_warm()
         each = max(1, (self.jobs or usable_cores()) // max(1, workers)) if self.share_cores else 1
         # Unlike those of concurrent.futures, this pool's threads do not delay an exit on Ctrl-C.

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
+REMOTE_THREADS = 8  # they mostly wait for the network
 PROC = Path("/proc")
 
 
@@ -55,9 +56,9 @@ def usable_memory() -> float:
     return min(limits)
 
 
-def worker_count(task_bytes: int) -> int:
-    """One for each core, as far as three quarters of the memory reach."""
-    return max(1, int(min(usable_cores(), 0.75 * usable_memory() / max(1, task_bytes))))
+def worker_count(task_bytes: int, least: int = 1) -> int:
+    """One for each core, or `least`, as far as three quarters of the memory reach."""
+    return max(1, int(min(max(least, usable_cores()), 0.75 * usable_memory() / max(1, task_bytes))))
 
 
 def keep_heap_warm() -> None:

@@ -15,8 +15,9 @@ from specstop.hints import flag, named, say
 from specstop.options import ReadOptions
 from specstop.read.checkpoints.discovery import one_checkpoint
 from specstop.read.formats.tensor import Files, Tensor, as_numbers, parsing
-from specstop.read.hub import cached_model, locate_model
+from specstop.read.locating import locate_model
 from specstop.read.logs.files import entries_of
+from specstop.read.published.cache import cached_model
 from specstop.read.storage import Location
 from specstop.read.weights.loading import about, base_location, read_saved, side_file
 from specstop.read.weights.lora import BaseKeys

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from specstop.errors import CheckpointError, ScoreError
 from specstop.options import PathLike
-from specstop.read.storage import cause, locate
+from specstop.read.locating import locate
+from specstop.read.storage import cause
 
 FORMS = "give plain text, or JSON Lines with text, with messages, or with prompt and completion."
 Messages = list[dict[str, Any]]

@@ -72,8 +72,11 @@ def _attends(parts: list[str] | tuple[str, ...]) -> bool:
     return any(re.search(KEYS["attention"], part) for part in parts)
 
 
-def _layer(owner: Parts) -> LayerPath:
-    """The path before the layer's number, the number, and the path after it."""
+def _layer(owner: Parts, by_class: bool = False) -> LayerPath:
+    """The path before the layer's number, the number, and the path after it.
+
+    With `by_class`, a module may be named after its class and numbered, as in Flax and Keras.
+    """
     numbered = []
     for i, part in enumerate(owner):
         if (found := re.fullmatch(r"(\D*?)_?(\d{1,6})", part)) and not _attends([part]):
@@ -81,6 +84,9 @@ def _layer(owner: Parts) -> LayerPath:
             is_layer = bool(re.search(rf"(^|_)({KEYS['layer']})$", word))
             if is_layer or not found[1]:
                 numbered.append((not is_layer, i, int(found[2]), (found[1],) if found[1] else ()))
+    for i, part in enumerate(owner if by_class and not numbered else ()):
+        if found := re.fullmatch(r"(.+)_(\d{1,6})", part):
+            numbered.append((True, i, int(found[2]), (found[1],)))
     if not numbered:
         return owner[:-1], None, owner[-1:]
     _, i, number, word_part = min(numbered)
@@ -186,7 +192,9 @@ def projections(keys: tuple[str, ...], stack: str | None = None) -> dict[str, Pr
         ):
             del modules[owner]
 
-    layers = _counted_through({owner: _layer(owner) for owner in modules})
+    layers = _counted_through(
+        {owner: _layer(owner, own[0].key.endswith("kernel")) for owner, own in modules.items()}
+    )
     siblings: dict[tuple[Any, ...], int] = defaultdict(int)
     for tower, number, _ in layers.values():
         siblings[tower, number] += 1
@@ -235,4 +243,4 @@ def projections(keys: tuple[str, ...], stack: str | None = None) -> dict[str, Pr
 
 def layer_of(key: str) -> int | None:
     """The number of the layer that holds a tensor."""
-    return _layer(tuple(re.split(r"[./]", plain_key(key).lower())))[1]
+    return _layer(tuple(re.split(r"[./]", plain_key(key).lower())), key.endswith("kernel"))[1]

@@ -11,7 +11,8 @@ from specstop.errors import CheckpointError, MatrixError, SpecstopError
 from specstop.execution.executors import Threads
 from specstop.naming.targets import Target, choose
 from specstop.options import Options
-from specstop.read.checkpoints.discovery import Listing, SeveralRunsError, check_is_newest, find_run
+from specstop.read.checkpoints.discovery import find_run
+from specstop.read.checkpoints.listing import Listing, SeveralRunsError, check_is_newest
 from specstop.read.checkpoints.saved import SavedCheckpoint
 from specstop.read.logs.beside import beside_run
 from specstop.read.logs.trainer_logs import TrainerLogs, resumed
@@ -42,7 +43,7 @@ class CheckpointSource(Source):
         run = self._find()
         if not self.ledgers:  # once a part has been read, it stays the one
             self._part, notes = trained_part(run, self.options.read)
-            self.notes = [] if self.request.no_matrix else notes
+            self.notes = [*run.notes, *([] if self.request.no_matrix else notes)]
             run = self._find() if self._part else run
         if growing:
             check_is_newest(run)

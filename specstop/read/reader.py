@@ -10,9 +10,10 @@ from specstop.errors import CheckpointError, MatrixError, MetricsError, Specstop
 from specstop.hints import flag, joined, say
 from specstop.options import Module, Options, PathLike
 from specstop.read.checkpoint_source import CheckpointSource
-from specstop.read.checkpoints.discovery import NoCheckpointsError
 from specstop.read.checkpoints.kept import copies_in
+from specstop.read.checkpoints.listing import NoCheckpointsError, UnreadFormatError
 from specstop.read.checkpoints.numbering import from_name
+from specstop.read.locating import locate_run
 from specstop.read.logs import lightning_state
 from specstop.read.logs.beside import without_weights
 from specstop.read.logs.files import is_trainers_log
@@ -21,7 +22,7 @@ from specstop.read.logs.trainer_logs import TrainerLogs, unused
 from specstop.read.request import Request
 from specstop.read.source import LogSource, ModuleSource, Source
 from specstop.read.spectrum_log import is_log
-from specstop.read.storage import FileInfo, Location, locate
+from specstop.read.storage import FileInfo, Location
 from specstop.read.weights.loading import with_path
 from specstop.read.weights.lora import AdapterError
 from specstop.run.clock import Clock
@@ -94,7 +95,8 @@ class Reader:
     def _by_the_log(self, error: SpecstopError, growing: bool) -> Run:
         """Do without the matrix where that is what was asked for, or raise the error."""
         request, needs = self.request, self.request.needs
-        absent = type(error) is NoCheckpointsError and not self.options.read.glob
+        unread = isinstance(error, UnreadFormatError)
+        absent = isinstance(error, NoCheckpointsError) and not self.options.read.glob
         if self.source.ledgers or not request.record or needs.weights:
             raise error
         expected = absent or isinstance(error, AdapterError)  # neither needs a word from the user
@@ -115,6 +117,7 @@ class Reader:
                 self.source.refresh(growing)
                 run = self._from_ledgers()
                 files = self.source.trainer_files(run, growing)
+        if unread or not absent:
             decides = "the score" if self.options.scoring.given else "the trainer's log"
             note = f"The weights are left out, and {decides} decides: {error.message}"
             run = replace(run, warnings=(*run.warnings, note))
@@ -126,7 +129,7 @@ class Reader:
             or (run.metric and needs.reads_validation)
         ):
             return self._with_disk(run)
-        if absent and run.record.source and not growing:
+        if absent and run.record.source and not (growing or unread):
             flags = [flag("loss_column", value=name) for name in self.trainer_logs.loss_like[:3]]
             raise NoCheckpointsError(
                 f"{self.location} holds no checkpoints, "
@@ -213,5 +216,5 @@ class Reader:
 def _source(path: PathLike | Module, request: Request, options: Options) -> Source:
     if isinstance(path, Module) and not request.record:
         return ModuleSource(path, request, options)
-    location = locate(cast(PathLike, path))
+    location = locate_run(cast(PathLike, path))
     return (LogSource if is_log(location) else CheckpointSource)(location, request, options)

@@ -9,12 +9,13 @@ from specstop.errors import CheckpointError, LogError, MatrixError, OptionError
 from specstop.hints import flag, named, say
 from specstop.naming.targets import Target, choose
 from specstop.options import Module, Options
-from specstop.read.checkpoints.discovery import Listing, NoCheckpointsError
+from specstop.read.checkpoints.listing import Listing, NoCheckpointsError
 from specstop.read.checkpoints.saved import SavedCheckpoint
+from specstop.read.locating import locate
 from specstop.read.logs.beside import beside_log
 from specstop.read.request import Request
 from specstop.read.spectrum_log import SpectrumLog, targets_of
-from specstop.read.storage import FileInfo, Location, locate
+from specstop.read.storage import FileInfo, Location
 from specstop.read.weights.live import live_model
 from specstop.read.weights.loading import about
 from specstop.read.worker import ReadJob, run_jobs

@@ -14,8 +14,9 @@ from specstop.hints import flag, say
 from specstop.naming.targets import Target
 from specstop.options import PathLike
 from specstop.read.checkpoints.saved import SavedCheckpoint
+from specstop.read.locating import locate
 from specstop.read.log_lines import FORMAT, MALFORMED, decode, decode_record, encode, encode_record
-from specstop.read.storage import URL, Location, cause, locate
+from specstop.read.storage import URL, Location, cause
 from specstop.run.reading import Reading
 from specstop.run.record import TrainingRecord
 from specstop.run.restarts import is_same_run

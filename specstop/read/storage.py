@@ -11,8 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
 
-from specstop.errors import CheckpointError, OptionError, import_extra, missing_extra
-from specstop.options import PathLike
+from specstop.errors import CheckpointError, import_extra, missing_extra
 from specstop.read.limits import check_index_size
 
 URL = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)
@@ -173,25 +172,6 @@ class RemoteLocation(Location):
         with self.filesystem() as (system, path):
             file: IO[bytes] = system.open(path, "rb", cache_type="none")  # no reading ahead
         return file
-
-
-def locate(path: PathLike) -> Location:
-    if not isinstance(path, str | os.PathLike):
-        raise OptionError(
-            f"a path is needed, not a {type(path).__name__}.",
-            "give a file or folder. `fit` also takes a torch module, and `fit_matrix` an array.",
-        )
-    text = os.fspath(path)
-    if text.lower().startswith("file://"):
-        text = text[len("file://") :]
-    if not URL.match(text):
-        return Location(os.path.normpath(os.path.expanduser(text)))
-    if re.search(r"://[^/]*:[^@]*@|\?", text):
-        raise OptionError(
-            "the URL holds credentials or a query, which would show in output and logs.",
-            "give a plain URL, and set credentials in the environment (AWS_ACCESS_KEY_ID, …).",
-        )
-    return RemoteLocation(text.rstrip("/"))
 
 
 def cause(error: BaseException) -> str:

@@ -16,8 +16,8 @@ from specstop.options import ReadOptions, WorkOptions
 from specstop.read.checkpoints.numbering import completed
 from specstop.read.checkpoints.saved import SavedCheckpoint
 from specstop.read.formats.tensor import Files, parsing
-from specstop.read.hub import locate_model
-from specstop.read.storage import locate
+from specstop.read.locating import locate, locate_model
+from specstop.read.storage import RemoteLocation
 from specstop.read.weights.loading import open_model, read_saved
 from specstop.read.weights.model import Model
 from specstop.read.weights.samples import sample
@@ -62,7 +62,8 @@ def run_jobs(
     if not jobs:
         return
     shapes = [target.shape for target in jobs[0].targets if len(target.shape) == 2] or [(1, 1)]
-    workers = executor(work, share_cores=max(map(min, shapes)) >= SHARED_WIDTH)
+    remote = isinstance(jobs[-1].candidate.weights, RemoteLocation)
+    workers = executor(work, max(map(min, shapes)) >= SHARED_WIDTH, remote)
     if work.scheduler:  # workers have a working folder of their own
         jobs = [replace(job, candidate=job.candidate.absolute()) for job in jobs]
         config = read.config and locate(read.config).absolute().path
@@ -73,7 +74,7 @@ def run_jobs(
         and sum(map(_cost, shapes)) > WORTH_SHARING
     ):
         jobs = [part for job in jobs for part in _split(job, 4 * cores // len(jobs))]
-    size = GIL_THRESHOLD // max(1, sum(map(min, shapes))) + 1
+    size = 1 if remote else GIL_THRESHOLD // max(1, sum(map(min, shapes))) + 1
     batches = [
         Batch(tuple(jobs[i : i + size]), read, work.device) for i in range(0, len(jobs), size)
     ]

@@ -43,7 +43,7 @@ def _bars(label: str, values: list[float | None], logarithmic: bool = False) -> 
         return [label.ljust(MARGIN) + "undefined throughout"]
     scale: Callable[[float], float] = math.log if logarithmic else float
     low, high = min(known), max(known)
-    reach = (scale(high) - scale(low)) or 1.0
+    reach = math.inf if number(low) == number(high) else scale(high) - scale(low)
     levels = [
         0 if value is None else 1 + round((scale(value) - scale(low)) / reach * (8 * HEIGHT - 1))
         for value in values

@@ -7,6 +7,8 @@ import click
 
 from specstop.commands.results import ScanResult
 from specstop.options import RULES
+from specstop.read.locating import root_of
+from specstop.read.published.revisions import Repository
 from specstop.rules import rule_class
 from specstop.rules.verdict import Status, Verdict
 from specstop.views.machine import Document, attributes_of
@@ -100,6 +102,8 @@ def phases_in_brief(result: ScanResult) -> str:
 def recommended_path(result: ScanResult) -> str | None:
     """As the user would type it. A log does not know where its checkpoints lie."""
     path = result.verdict.path
+    if path and result.verdict.checkpoint and isinstance(root := root_of(result.run), Repository):
+        return str(root / path)
     in_folder = path and ("://" in result.run or os.path.isdir(result.run)) and result.run != "."
     return f"{result.run}/{path}" if in_folder else path
 

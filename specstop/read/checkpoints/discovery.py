@@ -3,13 +3,20 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
 from specstop.errors import CheckpointError, RunError
+from specstop.execution.executors import Threads
+from specstop.execution.resources import REMOTE_THREADS
 from specstop.hints import flag, say
 from specstop.options import ReadOptions
 from specstop.read.checkpoints.kept import KEPT, OLD_KEPT
+from specstop.read.checkpoints.listing import (
+    Listing,
+    NoCheckpointsError,
+    SeveralRunsError,
+    UnreadFormatError,
+)
 from specstop.read.checkpoints.numbering import SUFFIX, from_name, from_regex, spelled_out, stem
 from specstop.read.checkpoints.parts import parts_in
 from specstop.read.checkpoints.saved import (
@@ -21,6 +28,7 @@ from specstop.read.checkpoints.saved import (
     SHARD,
     SHARD_INDEX,
     SavedCheckpoint,
+    folders_among,
     is_labelled,
     is_model_file,
     matches,
@@ -29,9 +37,12 @@ from specstop.read.checkpoints.saved import (
     positioned,
     weight_files,
 )
+from specstop.read.checkpoints.unread import CONVERT, READ, unread_among
 from specstop.read.limits import FOLDER_DEPTH
+from specstop.read.published.cache import repository_in
+from specstop.read.published.remote import forget_listings
+from specstop.read.published.revisions import Repository, revisions_of
 from specstop.read.storage import FileInfo, Location, cause
-from specstop.run import restarts
 from specstop.run.clock import Counters
 
 CHECKPOINT_FOLDER = re.compile(
@@ -39,42 +50,13 @@ CHECKPOINT_FOLDER = re.compile(
 )
 NUMBERED_PART = re.compile(r"\d+_[A-Z]|(text_encoder|transformer)_\d$")  # 2_Dense is no epoch 2
 NOT_SEARCHED = (KEPT, OLD_KEPT, "site-packages", "node_modules", "__pycache__")
+MODEL_FOLDERS = ("default", "params", "state", "items")  # among an Orbax checkpoint's items
 SIDE_FILES = ("config.json", "adapter_config.json", "trainer_state.json")
-
-
-class NoCheckpointsError(RunError):
-    """There is nothing to read, or nothing yet."""
-
-
-class SeveralRunsError(RunError):
-    runs: "list[Listing]"
-
-
-@dataclass(frozen=True)
-class Listing:
-    root: Location  # what paths are relative to
-    folder: Location  # where the checkpoints were found
-    candidates: list[SavedCheckpoint]
-    glob: str | None = None
-    earlier: tuple[Location, ...] = ()  # the folders from which it was resumed
-
-    def locate(self, path: str) -> Location:
-        return self.root if path == "." else self.root / path
-
-    def covers(self, path: str) -> bool:
-        """Whether a logged checkpoint is one of these, or would be had it not been deleted."""
-        if not path or path in self._paths:
-            return True
-        pattern = (self.glob or "*").strip("/").replace("**/", "*")
-        return matches(pattern, path) and not (self.root / path).exists()
-
-    @cached_property
-    def _paths(self) -> set[str]:
-        return {candidate.path for candidate in self.candidates}
 
 
 def find_run(location: Location, options: ReadOptions, part: str | None = None) -> Listing:
     """`part` names the weights to read, in a checkpoint that has several sets."""
+    forget_listings()
     try:
         entry = location.stat()
         search = _Search(location if entry.is_dir else location.parent, options, part)
@@ -87,13 +69,16 @@ def find_run(location: Location, options: ReadOptions, part: str | None = None) 
         raise RunError(
             f"{location} cannot be read: {cause(error)}.", "check the path and your access to it."
         ) from None
+    if not runs and not options.glob and (unread := search.unread()):
+        raise UnreadFormatError(f"{location} holds {unread}.", CONVERT)
     if not runs:
         matching = say(" that match {}", flag("glob", value=options.glob)) if options.glob else ""
         raise NoCheckpointsError(
             say("{} holds no checkpoints{}.", location, matching),
             say(
-                "give a folder of .safetensors, .pt, .pth, .bin, .ckpt or .npz files, no more "
-                "than {} folders down, or pick files with {}.",
+                "give a folder with weights as {}, no more than {} folders down, or pick files "
+                "with {}.",
+                READ,
                 FOLDER_DEPTH - 1,
                 flag("glob"),
             ),
@@ -128,11 +113,17 @@ class _Search:
         return self._candidate(entry, weights, [self.root])
 
     def given_folder(self) -> list[Listing]:
+        if isinstance(self.root, Repository):
+            return [_published(self.root, self.options)]
         if self.options.glob:
             found = list(self._glob(self.options.glob.strip("/").split("/"), [self.root]))
             found = found if self.options.position_regex else positioned(found)
             return [Listing(self.root, self.root, found, self.options.glob)] if found else []
         return self._runs([self.root])
+
+    def unread(self) -> str | None:
+        """A file of weights in another format, among all that were seen."""
+        return unread_among(entry.name for listed in self._listings.values() for entry in listed)
 
     def _list(self, folder: Location) -> list[FileInfo]:
         if folder not in self._listings:
@@ -145,8 +136,8 @@ class _Search:
     def _subfolders(self, folder: Location) -> list[FileInfo]:
         return [
             entry
-            for entry in self._list(folder)
-            if entry.is_dir and entry.name[0] != "." and entry.name not in NOT_SEARCHED
+            for entry in folders_among(self._list(folder))
+            if entry.name[0] != "." and entry.name not in NOT_SEARCHED
             if all(inner.name != MEAN_RECORD for inner in self._list(entry.location))
         ]
 
@@ -162,6 +153,8 @@ class _Search:
         is_environment = any(entry.name == "pyvenv.cfg" for entry in self._list(folder))
         if not self._first_visit(trail) or (is_environment and len(trail) > 1):
             return []
+        if repository := repository_in(folder):
+            return [_published(repository, self.options)]
         files = weight_files(self._list(folder))
         whole = self._model_in(folder, 0) if any(map(is_model_file, files)) else None
         loose = [entry for entry in files if not is_model_file(entry)]
@@ -222,6 +215,7 @@ class _Search:
         if found := model_files(self._list(folder)):
             return found[0]
         subfolders = [e for e in self._subfolders(folder) if not NOT_WEIGHTS.search(e.name)]
+        subfolders.sort(key=lambda e: e.name not in MODEL_FOLDERS)
         subfolders.sort(key=lambda e: bool(AVERAGED.search(e.name) or FROZEN.search(e.name)))
         inner = (self._model_in(entry.location, depth - 1) for entry in subfolders if depth)
         return next(filter(None, inner), None)
@@ -244,7 +238,12 @@ class _Search:
         else:
             counters = from_name(entry.name, entry.is_dir)
         if weights is None:
-            return SavedCheckpoint(path, None, counters)
+            inside = (
+                e.name
+                for folder in (entry, *self._subfolders(entry.location))
+                for e in self._list(folder.location)
+            )
+            return SavedCheckpoint(path, None, counters, unread=unread_among(inside))
 
         home = trail[-1] if weights is entry else weights.location.parent
         own = [weights]
@@ -322,32 +321,19 @@ class _Search:
         return replace(saved, counters=next(filter(None, around), saved.counters))
 
 
-def join_runs(parts: list[Listing]) -> Listing:
-    """A run that was resumed into new folders. Each replaces the last from its first save on."""
-    found: list[SavedCheckpoint] = []
-    for part in parts:
-        starts = [saved.counters for saved in part.candidates if saved.numbered]
-        found = [s for s in found if s.numbered and restarts.survives(s.counters, starts)]
-        found += part.candidates
-    *earlier, last = (part.folder for part in parts)
-    return Listing(parts[0].root, last, found, None, tuple(earlier))
+def _published(repository: Repository, options: ReadOptions) -> Listing:
+    """Each revision is one checkpoint. When it was fetched says nothing of the training."""
+    named, notes = revisions_of(repository, options)
 
+    def saved(name: str) -> SavedCheckpoint:
+        entry = (repository / name).stat()
+        search = _Search(
+            entry.location if entry.is_dir else entry.location.parent, ReadOptions(), None
+        )
+        return replace(search.given_checkpoint(entry), path=name, counters=named[name], modified=0)
 
-def check_is_newest(run: Listing) -> None:
-    """A running job has an empty version_1, say, so what is in version_0 is an earlier job's."""
-
-    def split(name: str) -> tuple[str, list[int]]:
-        return re.sub(r"[\d\W_]+", "", name), [int(digits) for digits in re.findall(r"\d+", name)]
-
-    folder = run.folder
-    while folder != run.root:
-        words, numbers = split(folder.name)
-        for other in folder.parent.entries():
-            if other.is_dir and split(other.name)[0] == words and split(other.name)[1] > numbers:
-                raise NoCheckpointsError(
-                    f"{other.location} is newer than {run.folder}, and has saved nothing yet."
-                )
-        folder = folder.parent
+    found = sorted(Threads(REMOTE_THREADS).map(saved, list(named), 0), key=lambda c: c.counters.key)
+    return Listing(repository, repository, found, notes=tuple(notes))
 
 
 def one_checkpoint(location: Location) -> SavedCheckpoint:

@@ -8,7 +8,8 @@ from functools import lru_cache
 from specstop.run.clock import Counters
 
 SUFFIX = re.compile(
-    r"([-_]\d+-of-\d+)?\.(safetensors|pth\.lora|pth\.tar|pt\.tar|pth|pt|bin|ckpt|npz|tar)(\.index\.json)?$",
+    r"([-_]\d+-of-\d+)?\.(safetensors|pth\.lora|pth\.tar|pt\.tar|pth|pt|bin|ckpt|npz|tar"
+    r"|msgpack|keras|weights\.h5)(\.index\.json)?$",
     re.I,
 )
 _EPOCH, _STEP = "epochs?|ep|e", "(?:global_?)?steps?|iterations?|iters?|it|updates?|ba"
@@ -104,6 +105,8 @@ def bare_numbers(name: str) -> list[int]:
 
 def from_name(name: str, is_dir: bool = False) -> Counters:
     """The position that a name states, or the last bare number in it."""
+    if re.fullmatch(r"[0-9a-f]{40}", name):  # a commit's hash
+        return Counters()
     text = spelled_out(name)
     epoch, step = _labelled(_EPOCH, text), _labelled(_STEP, text)
     if epoch is not None or step is not None:

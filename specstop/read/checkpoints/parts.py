@@ -8,6 +8,7 @@ from specstop.read.checkpoints.numbering import stem
 from specstop.read.checkpoints.saved import (
     MEAN_RECORD,
     NOT_WEIGHTS,
+    folders_among,
     is_labelled,
     is_model_file,
     model_files,
@@ -47,7 +48,7 @@ def folders_in(
     if prefix and any(entry.name == MEAN_RECORD for entry in listed):
         return
     yield prefix, listed
-    for entry in listed if prefix.count("/") < DEPTH else ():
-        own = entry.is_dir and entry.name[0] not in "._" and not is_labelled(entry.name)
+    for entry in folders_among(listed) if prefix.count("/") < DEPTH else ():
+        own = entry.name[0] not in "._" and not is_labelled(entry.name)
         if own and entry.location.identity().startswith(f"{folder.identity()}/"):
             yield from folders_in(entry.location, entries, f"{prefix}{entry.name}/")

@@ -21,6 +21,9 @@ from specstop.read.storage import FileInfo, Location
 from specstop.run.clock import Counters
 
 DISTRIBUTED_INDEX = ".metadata"
+ORBAX_INDEX = "_METADATA"
+FLAX_CHECKPOINT = re.compile(r"checkpoint_\d+")  # a file, as flax.training.checkpoints names it
+FOREIGN = re.compile(r"\.(msgpack|keras|h5)$")  # a copy for another framework, if it has a twin
 MEAN_RECORD = "specstop_average.json"  # marks a folder that `specstop average` wrote
 SHARD_INDEX = ".index.json"
 SHARD = re.compile(r"(?<=[-_])(\d{1,6})-of-(\d{1,6})(?=\.\w+$)")
@@ -28,12 +31,14 @@ SHARD = re.compile(r"(?<=[-_])(\d{1,6})-of-(\d{1,6})(?=\.\w+$)")
 AVERAGED = re.compile(r"(?<![a-z])(?:ema|swa(?!_?att)|averaged|shadow)(?![a-z])", re.IGNORECASE)
 FROZEN = re.compile(r"(?<![a-z])(?:ref(?:erence)?|frozen|teacher)(?![a-z])", re.IGNORECASE)
 NOT_WEIGHTS = re.compile(
-    r"(?<![a-z])(optim(i[sz]er)?s?|sched(uler)?|rng|random_states?|extra_state|dataloader)(?![a-z])"
+    r"(?<![a-z])(optim(i[sz]er)?s?|sched(uler)?|rng|random_states?|extra_state|opt_state|dataloader)(?![a-z])"
     r"|^(opt(_state)?[-_.]?\d*\.\w+$|(grad_)?scaler|sampler|training_args|dl_state|tokenizer|vocab"
     r"|custom_checkpoint)",
     re.IGNORECASE,
 )
-MODEL_FILE = re.compile(r"(pytorch_|adapter_)?model(_fsdp|_optim_rng)?|.*model_states|\.metadata")
+MODEL_FILE = re.compile(
+    r"(pytorch_|adapter_|flax_)?model(_fsdp|_optim_rng)?|.*model_states|\.metadata|_METADATA"
+)
 RANK = re.compile(r"(?:mp_rank_|tp_rank_|^consolidated\.|(?<=\d-model_))(\d+)")
 NUMBER = "+([0-9])"
 UNDERSCORED = re.compile(r"(?<![\d.])[1-9]\d{0,2}((?:_\d{3})+)(?!\d|\.\d)")
@@ -65,6 +70,7 @@ class SavedCheckpoint:
     rivals: tuple[str, ...] = ()  # files in its folder that could as well be the model
     one_of_several: bool = False
     folder: Location | None = None  # if it is one. It may have more parts than `weights`.
+    unread: str | None = None  # without `weights`: a file in it whose format we do not read
     spare: bool = False  # probably a copy of another, such as best_epoch_7.pt
 
     @property
@@ -82,22 +88,37 @@ class SavedCheckpoint:
 
 def weight_files(entries: list[FileInfo]) -> list[FileInfo]:
     """One entry for each set of weights: an index or first shard stands for all its shards."""
-    readable = [
-        entry
-        for entry in entries
-        if not entry.is_dir
-        and (
-            entry.name == DISTRIBUTED_INDEX or (entry.name[0] != "." and SUFFIX.search(entry.name))
-        )
-    ]
+    names = {entry.name for entry in entries}
+    readable = [e for e in entries if not e.is_dir and _may_hold_weights(e.name, names)]
     plain = [entry for entry in readable if not NOT_WEIGHTS.search(entry.name)]
     groups: dict[str, list[FileInfo]] = defaultdict(list)
     for entry in plain or (entry for entry in readable if "model" in entry.name):
         groups[stem(RANK_FILE.sub("", entry.name))].append(entry)
     return [
-        min(group, key=lambda e: (bool(SHARD.search(e.name)), ".safetensors" not in e.name, e.name))
+        min(group, key=lambda e: (bool(SHARD.search(e.name)), _preference(e)))
         for group in groups.values()
     ]
+
+
+def _may_hold_weights(name: str, beside: set[str]) -> bool:
+    if (
+        shard := re.fullmatch(r"(.*)_\d{5}\.weights\.h5", name)
+    ) and f"{shard[1]}.weights.json" in beside:
+        return False  # its number is a shard's, not a position
+    known = name in (DISTRIBUTED_INDEX, ORBAX_INDEX) or FLAX_CHECKPOINT.fullmatch(name)
+    return bool(known or (name[0] != "." and SUFFIX.search(name)))
+
+
+def _preference(entry: FileInfo) -> tuple[bool, bool, str]:
+    """Among files with the same weights."""
+    return ".safetensors" not in entry.name, bool(FOREIGN.search(entry.name)), entry.name
+
+
+def folders_among(entries: list[FileInfo]) -> list[FileInfo]:
+    """Without an Orbax checkpoint's arrays, and the checkpoints that it has yet to finish."""
+    if any(entry.name == ORBAX_INDEX for entry in entries):
+        return []
+    return [e for e in entries if e.is_dir and ".orbax-checkpoint-tmp" not in e.name]
 
 
 def is_labelled(name: str) -> bool:
@@ -118,7 +139,7 @@ def model_files(entries: list[FileInfo]) -> list[FileInfo]:
         # DeepSpeed keeps experts apart from the model, and a pipeline's weights in its layers.
         known = [entry for entry in known if "_expert_" not in entry.name] or known
         known = [entry for entry in known if "adapter" not in entry.name] or known  # merged already
-        return [min(known, key=lambda entry: (".safetensors" not in entry.name, entry.name))]
+        return [min(known, key=_preference)]
     plain = [entry for entry in files if not SIDE_SERIES.search(entry.name)] or files
     return [entry for entry in plain if re.search("model|weights", entry.name)] or plain
 

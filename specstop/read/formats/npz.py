@@ -1,11 +1,13 @@
 """NumPy's .npz: a zip of .npy files. Object arrays are listed and never unpickled."""
 
+import math
 from typing import IO, cast
 
 from numpy.lib import format as npy
 
 from specstop.read.formats.archive import Archive
-from specstop.read.formats.tensor import FLOATS, Strided, Tensor, sizes, unreadable
+from specstop.read.formats.arrays import dense
+from specstop.read.formats.tensor import FLOATS, Tensor, sizes, unreadable
 
 
 def read_npz(archive: Archive) -> dict[str, Tensor]:
@@ -23,8 +25,7 @@ def _tensor(archive: Archive, name: str) -> Tensor:
     read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
     claimed, fortran, dtype = read_header(stream)
     shape = sizes(claimed)
-    if dtype.name not in FLOATS or len(shape) != 2:
+    if dtype.name not in FLOATS:
         return unreadable(shape, dtype.name)
-    data = member.part(member.tell(), shape[0] * shape[1] * dtype.itemsize)
-    strides = (1, shape[0]) if fortran else (shape[1], 1)
-    return Tensor(shape, dtype.name, Strided(data, dtype.name, strides, 0, dtype.str[0]).read)
+    data = member.part(member.tell(), math.prod(shape) * dtype.itemsize)
+    return dense(data, shape, dtype.name, fortran, dtype.str[0])

@@ -26,6 +26,7 @@ MEAN_MARK = "specstop_average"  # under which a file that `average` wrote says w
 SAVE_AGAIN = "if it is still being written or copied, wait; otherwise save it again."
 
 
+Index = tuple[int | slice, ...]
 Stored = Callable[[int, int], np.ndarray]
 
 
@@ -34,6 +35,7 @@ class Tensor(NamedTuple):
 
     `stored(start, stop)` gives those elements of a tensor of any shape, flattened, as their bits.
     `raw()` gives all of those bytes, if they lie in that order.
+    `block(index)` gives the bits at a NumPy index, where the format can fetch just those.
     """
 
     shape: Shape
@@ -41,6 +43,7 @@ class Tensor(NamedTuple):
     read: Callable[[range, range], Floats]
     stored: Stored | None = None
     raw: "Callable[[], Window | None] | None" = None
+    block: Callable[[Index], np.ndarray] | None = None
 
     def read_all(self) -> Floats:
         return self.read(range(self.shape[0]), range(self.shape[1]))
@@ -69,6 +72,7 @@ class Contents:
     tensors: Mapping[str, Tensor]
     numbers: dict[str, float] = field(default_factory=dict)
     is_mean: bool = False  # written by `specstop average`
+    read_only: str | None = None  # what it is, if we cannot write its format: "a Keras file"
 
 
 Opener = Callable[[Location], AbstractContextManager[Any]]
@@ -91,7 +95,7 @@ class Files:
             try:
                 file.seek(at)
                 return file.read(size)
-            except (OSError, MemoryError):
+            except (OSError, MemoryError, SpecstopError):
                 raise
             except Exception as error:  # a store's driver has errors of its own
                 raise OSError(cause(error)) from None

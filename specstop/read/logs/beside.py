@@ -4,7 +4,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from specstop.errors import SpecstopError
-from specstop.read.checkpoints.discovery import Listing
+from specstop.read.checkpoints.listing import Listing
 from specstop.read.checkpoints.numbering import from_name
 from specstop.read.logs.files import STATE, by_kind, entries_of, is_trainers_log, logs_in
 from specstop.read.storage import FileInfo, Location

@@ -12,6 +12,7 @@ from typing import IO
 from specstop.errors import CheckpointError, MetricsError
 from specstop.options import LogOptions
 from specstop.read.checkpoints.numbering import SUFFIX
+from specstop.read.checkpoints.unread import unread_format
 from specstop.read.limits import INDEX_BYTES
 from specstop.read.logs import delimited, events, json_lines, trainer_state
 from specstop.read.logs.meanings import is_position
@@ -52,6 +53,8 @@ def kind_of(name: str) -> int | None:
 
 def is_trainers_log(location: Location) -> bool:
     """Whether a file that the user gave holds text or events, and so no weights."""
+    if unread_format(location.name):
+        return False
     with suppress(OSError), location.open() as file:
         start = file.read(512)
         text = start.decode(json.detect_encoding(start), "replace")

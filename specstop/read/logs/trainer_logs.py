@@ -9,13 +9,14 @@ import numpy as np
 from specstop.errors import MetricsError, OptionError, SpecstopError
 from specstop.hints import flag, named, say
 from specstop.options import LogOptions, as_tuple
-from specstop.read.checkpoints.discovery import Listing, join_runs
+from specstop.read.checkpoints.listing import Listing, join_runs
+from specstop.read.locating import locate
 from specstop.read.logs.alignment import Alignment
 from specstop.read.logs.files import LogFile, by_kind, logs_in
 from specstop.read.logs.meanings import NoSuchColumnError, find_metric
 from specstop.read.logs.metrics_log import MetricsLog
 from specstop.read.logs.table import RankedBy, plain_name
-from specstop.read.storage import FileInfo, Location, cause, locate
+from specstop.read.storage import FileInfo, Location, cause
 from specstop.run import restarts
 from specstop.run.metric import SAME, Metric, Series
 from specstop.run.record import TrainingRecord

@@ -11,6 +11,7 @@ from specstop.hints import flag, say
 from specstop.options import PathLike, ReadOptions
 from specstop.read.checkpoints.discovery import find_run
 from specstop.read.checkpoints.saved import SavedCheckpoint
+from specstop.read.checkpoints.unread import CONVERT
 from specstop.read.formats import nesting, read_checkpoint
 from specstop.read.formats.tensor import (
     FLOATS,
@@ -21,9 +22,11 @@ from specstop.read.formats.tensor import (
     SharedFiles,
     parsing,
 )
-from specstop.read.hub import cached_model, locate_model
-from specstop.read.storage import URL, Location, locate
+from specstop.read.locating import locate, locate_model
+from specstop.read.published.cache import cached_model
+from specstop.read.storage import URL, Location
 from specstop.read.weights import lora
+from specstop.read.weights.kernels import as_matrices
 from specstop.read.weights.lora import AdapterError
 from specstop.read.weights.merged_already import UNCHECKED, is_merged_already
 from specstop.read.weights.model import Model
@@ -78,7 +81,9 @@ def _load(candidate: SavedCheckpoint, options: ReadOptions, files: Files) -> Mod
         else side_file(candidate, "adapter_config.json")
     )
     config = given if given and given is not adapter else side_file(candidate, "config.json")
-    model = Model(contents.tensors, config, options, contents.numbers)
+    with parsing("a checkpoint"):
+        tensors = as_matrices(contents.tensors)
+    model = Model(tensors, config, options, contents.numbers)
     assert candidate.weights
     if lora.has_factors(model.tensors) or candidate.weights.name.startswith("adapter_model"):
         with parsing("a LoRA adapter"):
@@ -88,6 +93,8 @@ def _load(candidate: SavedCheckpoint, options: ReadOptions, files: Files) -> Mod
 
 def read_saved(candidate: SavedCheckpoint, options: ReadOptions, files: Files) -> Contents:
     """A checkpoint's tensors as they are stored, and its epoch and step where it has them."""
+    if candidate.unread:
+        raise CheckpointError(f"holds {candidate.unread}.", CONVERT)
     if candidate.weights is None:
         raise CheckpointError("holds no model weights.", SAVE_AGAIN)
     if candidate.rivals:

@@ -10,7 +10,7 @@ from specstop.naming.keys import key_in_base
 from specstop.naming.targets import Target
 from specstop.options import PathLike, ReadOptions
 from specstop.read.checkpoints.discovery import find_run
-from specstop.read.hub import locate_model
+from specstop.read.locating import locate_model
 from specstop.read.weights.loading import about, open_model
 from specstop.read.weights.lora import BaseKeys
 from specstop.read.weights.merged_already import UNCHECKED

@@ -7,10 +7,11 @@ import numpy as np
 
 from specstop.errors import SpecstopError
 from specstop.options import ReadOptions
-from specstop.read.checkpoints.discovery import Listing
+from specstop.read.checkpoints.listing import Listing
 from specstop.read.checkpoints.parts import parts_in
 from specstop.read.formats import read_checkpoint
 from specstop.read.formats.tensor import Files, parsing
+from specstop.read.published.revisions import Repository
 from specstop.read.storage import FileInfo
 from specstop.read.weights.samples import sample
 
@@ -21,6 +22,8 @@ def trained_part(run: Listing, options: ReadOptions) -> tuple[str | None, list[s
     """The part to read, if the usual one is frozen and that one is not; and what to say of it."""
     numbered = [saved for saved in run.candidates if saved.numbered and saved.weights]
     numbered.sort(key=lambda saved: saved.counters.key)
+    if isinstance(run.root, Repository):  # what lies beside a published model is its exports
+        return None, []
     if not (numbered and (first := numbered[0].folder) and (last := numbered[-1].folder)):
         return None, []
     with suppress(OSError):

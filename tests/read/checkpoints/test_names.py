@@ -12,7 +12,7 @@ from specstop.errors import RunError
 from specstop.options import ReadOptions
 from specstop.read.checkpoints.discovery import find_run
 from specstop.read.checkpoints.numbering import from_name
-from specstop.read.storage import locate
+from specstop.read.locating import locate
 from specstop.run.clock import arrange
 from tests.support.planted import paper_run, write_checkpoint, write_run
 

@@ -1,0 +1,52 @@
+"""Orbax checkpoints: _METADATA lists the arrays, and `tensorstore` reads them as Zarr."""
+
+import os
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from specstop.errors import CheckpointError, import_extra
+from specstop.read.formats.arrays import indexed
+from specstop.read.formats.tensor import LazyTensors, Tensor
+from specstop.read.storage import Location, RemoteLocation
+
+ARRAYS = ("jax.Array", "np.ndarray", "scalar")
+
+
+def read_orbax(metadata: Location) -> LazyTensors:
+    if isinstance(metadata, RemoteLocation):
+        raise CheckpointError(
+            "is an Orbax checkpoint, which specstop reads only from a disk.",
+            "mount the store, or copy the run.",
+        )
+    tensorstore = import_extra("tensorstore", "jax", "an Orbax checkpoint")
+    stated, folder = metadata.read_json(), os.path.abspath(metadata.parent.path)
+    names = [
+        ".".join(str(part["key"]) for part in entry["key_metadata"])
+        for entry in stated["tree_metadata"].values()
+        if not entry["value_metadata"].get("skip_deserialize")
+        and entry["value_metadata"].get("value_type", ARRAYS[0]) in ARRAYS
+    ]
+    if any(".." in name.split("/") for name in names):
+        raise ValueError("an array's name leaves the folder")
+    files = {"driver": "file", "path": f"{folder}/"}
+    in_one_store = os.path.exists(f"{folder}/manifest.ocdbt")
+    store = tensorstore.KvStore.open({"driver": "ocdbt", "base": files} if in_one_store else files)
+    spec = {
+        "driver": "zarr3" if stated.get("use_zarr3") else "zarr",
+        # Where zeros are stored too, a missing chunk is damage, and must not be read as zeros.
+        "fill_missing_data_reads": not stated.get("store_array_data_equal_to_fill_value"),
+    }
+
+    @cache
+    def tensor(name: str) -> Tensor:
+        own = store.result() / f"{name}/"
+        array = tensorstore.open(spec, kvstore=own, open=True, read=True).result()
+
+        def fetch(index: tuple[Any, ...]) -> np.ndarray:
+            return np.asarray(array[index].read().result())
+
+        return indexed(tuple(array.shape), array.dtype.name, fetch)
+
+    return LazyTensors({name: name for name in names}, tensor)

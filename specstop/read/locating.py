@@ -1,0 +1,58 @@
+"""From what the user typed to a location: a path, a URL, or a Hub id in the local cache."""
+
+import os
+import re
+
+from specstop.errors import OptionError
+from specstop.options import PathLike
+from specstop.read.published.cache import cached_model, cached_repository, repository_in
+from specstop.read.published.remote import on_the_hub
+from specstop.read.storage import URL, Location, RemoteLocation
+
+
+def locate(path: PathLike) -> Location:
+    if not isinstance(path, str | os.PathLike):
+        raise OptionError(
+            f"a path is needed, not a {type(path).__name__}.",
+            "give a file or folder. `fit` also takes a torch module, and `fit_matrix` an array.",
+        )
+    text = os.fspath(path)
+    if text.lower().startswith("file://"):
+        text = text[len("file://") :]
+    if not URL.match(text):
+        return Location(os.path.normpath(os.path.expanduser(text)))
+    if not re.search(r"\?.*=", text) and (published := on_the_hub(text.rstrip("/"))):
+        return published
+    if re.search(r"://[^/]*:[^@]*@|\?", text):
+        raise OptionError(
+            "the URL holds credentials or a query, which would show in output and logs.",
+            "give a plain URL, and set credentials in the environment (AWS_ACCESS_KEY_ID, …).",
+        )
+    return RemoteLocation(text.rstrip("/"))
+
+
+def locate_run(name: PathLike) -> Location:
+    """A path or, if there is none of that name, the cached revisions of a Hub id."""
+    location = locate(name)
+    if URL.match(location.path) or location.exists():
+        return location
+    return cached_repository(location.path) or location
+
+
+def locate_model(name: PathLike) -> Location:
+    """A Hub id means its main branch, if that is in the cache."""
+    location = locate(name)
+    if URL.match(location.path) or location.exists():
+        return location
+    if cached := cached_model(os.fspath(name)) or cached_repository(location.path):
+        return cached
+    raise OptionError(
+        f"{name} does not exist, and is no model in the local Hugging Face cache.",
+        "give the model's folder, or fetch it first with `hf download`.",
+    )
+
+
+def root_of(run: str) -> Location:
+    """What the paths in a result about this run start from."""
+    location = locate_run(run)
+    return repository_in(location) or location

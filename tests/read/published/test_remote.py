@@ -1,0 +1,206 @@
+import io
+import json
+import threading
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file, save
+
+import specstop
+from specstop.errors import RunError
+from tests.support.hub import Hub
+from tests.support.planted import V, paper_run, squared_singular_values, with_spectrum
+
+RUN = "hf://acme/tiny@step*"
+QKV = "gpt_neox.layers.0.attention.query_key_value.weight"
+WIDTH, HEADS = 64, 4
+CONFIG = json.dumps({"model_type": "gpt_neox", "num_attention_heads": HEADS}).encode()
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with Hub() as server:
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+        monkeypatch.setenv("HF_TOKEN", "hf_for_the_stand_in")
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def value(seed):
+    return np.random.default_rng(seed).normal(size=(WIDTH, WIDTH)).astype(np.float32)
+
+
+def pythia(seed, pickled=False):
+    """For each head its Q, K and V, beside an embedding that nobody should fetch."""
+    fused = np.stack(
+        [each.reshape(HEADS, -1, WIDTH) for each in (value(99), value(98), value(seed))], 1
+    )
+    weights = {QKV: fused.reshape(-1, WIDTH), "embed_out.weight": np.ones((4000, WIDTH), "f4")}
+    if not pickled:
+        return {"config.json": CONFIG, "README.md": b"", "model.safetensors": save(weights)}
+    torch.save({key: torch.tensor(w) for key, w in weights.items()}, file := io.BytesIO())
+    return {"config.json": CONFIG, "pytorch_model.bin": file.getvalue()}
+
+
+def publish(hub, *names, **options):
+    hub.revisions |= {name: pythia(seed, **options) for seed, name in enumerate(names)}
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+def test_revisions_are_a_run_of_which_only_v_is_fetched(hub, pickled):
+    publish(hub, "step0", "step1", "step512", "step1000", "step143000", "main", pickled=pickled)
+    result = specstop.scan(RUN)
+    assert (result.unit, [row.position for row in result]) == ("step", [0, 1, 512, 1000, 143000])
+    for seed, row in enumerate(result):
+        np.testing.assert_allclose(row.eigenvalues, squared_singular_values(value(seed)), 1e-6)
+    assert 5 * value(0).nbytes <= hub.bytes_of_files < 1.2 * 5 * value(0).nbytes
+    assert hub.stored_requests
+    assert not any(name.lower() == "authorization" for h in hub.stored_requests for name in h)
+
+
+def test_requests_run_in_parallel(hub):
+    publish(hub, *(f"step{n}" for n in range(1, 7)))
+    together, met = threading.Barrier(4, timeout=20), set()
+
+    def wait_for_others(path):
+        if "/resolve/" in path and path.endswith("safetensors") and "step1/" not in path:
+            with hub.lock:
+                waits = path not in met and len(met) < 4
+                met.add(path)
+            if waits:
+                together.wait()
+
+    hub.refuse = wait_for_others
+    assert len(specstop.fit(RUN)) == 6
+    assert not together.broken
+
+
+def test_a_published_run_gets_the_verdict_of_the_same_files_on_disk(
+    hub, planted, command, tmp_path
+):
+    for epoch, values in paper_run(range(1, 61), 64, pace=4).items():
+        hub.revisions[f"epoch{epoch}"] = {"model.safetensors": save({V: with_spectrum(values)})}
+    run, local = "hf://acme/tiny@epoch*", specstop.scan(planted).verdict
+    verdict = specstop.scan(run, log=tmp_path / "log.jsonl").verdict
+    assert (verdict.status, verdict.position) == ("stop", local.position)
+    assert verdict.checkpoint == f"hf://acme/tiny@epoch{local.position}"
+    assert verdict.checkpoint in command("scan", run, "--log", tmp_path / "log.jsonl").stdout
+
+
+def test_the_other_commands_take_it_too(hub, command, tmp_path):
+    publish(hub, "step1", "step2", "step3")
+    assert {m.name for m in specstop.survey(RUN).matrices} == {f"de.0.s.a.{p}" for p in "qkv"}
+    assert len(specstop.compare([RUN, "hf://acme/tiny@step[12]"]).runs[1]) == 2
+    assert specstop.matrices("hf://acme/tiny@step2")[0].key == QKV
+    command("report", RUN, "-o", tmp_path / "run.html")
+    assert QKV in (tmp_path / "run.html").read_text()
+    specstop.average(RUN, tmp_path / "mean", start=3, end=3)
+    written = load_file(tmp_path / "mean" / "model.safetensors")
+    assert save(written) == hub.revisions["step3"]["model.safetensors"]
+
+
+def test_a_log_resumes_after_the_hub_failed(hub, tmp_path):
+    publish(hub, *(f"step{n}" for n in range(1, 7)))
+    hub.refuse = lambda path: (503,) if "/resolve/step6/model" in path else None
+    with pytest.raises(RunError, match="503"):
+        specstop.scan(RUN, log=tmp_path / "log.jsonl", jobs=1)
+    hub.refuse, hub.bytes_of_files = lambda path: None, 0
+    assert len(specstop.scan(RUN, log=tmp_path / "log.jsonl")) == 6
+    assert hub.bytes_of_files < 1.2 * value(0).nbytes
+    narrower = specstop.scan("hf://acme/tiny@step[23]", log=tmp_path / "log.jsonl")
+    assert [row.position for row in narrower] == [2, 3]
+
+
+@pytest.mark.parametrize("route", ["/refs", "/tree/", "/resolve/"])
+@pytest.mark.parametrize("headers", [{"Retry-After": "1"}, {"RateLimit": '"api";r=0;t=1'}])
+def test_a_rate_limit_is_waited_out(hub, route, headers):
+    publish(hub, "step1")
+    refusals = [(429, headers)]
+    hub.refuse = lambda path: refusals.pop() if refusals and route in path else None
+    assert len(specstop.fit(RUN)) == 1
+    refused, again = [when for when, path in hub.requests if route in path][:2]
+    assert again - refused >= 1
+
+
+@pytest.mark.parametrize(
+    ("run", "refusal", "words"),
+    [
+        (RUN, (401, {"X-Error-Code": "GatedRepo"}), "acme/tiny is a gated"),
+        ("hf://acme/other@step*", None, "acme/other does not exist"),
+        ("hf://acme/other", None, "acme/other does not exist"),
+        ("hf://acme/tiny@step7", None, "no revision step7"),
+        ("hf://acme/tiny@epoch*", None, "matches no revision.*step1, step2"),
+    ],
+)
+def test_what_cannot_be_had_is_named(hub, run, refusal, words):
+    publish(hub, "step1", "step2")
+    hub.refuse = lambda path: refusal if "/resolve/" in path else None
+    with pytest.raises(RunError, match=words):
+        specstop.scan(run)
+
+
+def test_a_server_without_ranges_is_not_asked_for_every_whole_file(hub):
+    publish(hub, "step1", "step2", "step3")
+    hub.honours_ranges = False
+    with pytest.raises(RunError) as raised:
+        specstop.scan(RUN)
+    assert "byte ranges" in raised.value.hint
+    assert len(hub.stored_requests) == 1
+
+
+def test_a_revision_that_holds_the_final_model_is_skipped(hub, tmp_path):
+    publish(hub, *(f"step{n}" for n in range(1, 8)))
+    hub.revisions["step2"] = hub.revisions["step3"] = hub.revisions["step7"]
+    hub.revisions["step6"] = hub.revisions["step5"]  # neighbours may be alike
+    for run in (RUN, tmp_path / "log.jsonl"):
+        result = specstop.scan(run, log=tmp_path / "log.jsonl")
+        assert [row.position for row in result] == [1, 4, 5, 6, 7]
+        assert [(s.path, "step7" in s.reason) for s in result.skipped] == [
+            ("step2", True),
+            ("step3", True),
+        ]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("*", {"stage1-step9": 9, "stage1-step900": 900, "stage2-ingredient1-step5": 905}),
+        (
+            "stage1*,*ingredient2*",
+            {"stage1-step9": 9, "stage1-step900": 900, "stage2-ingredient2-step5": 905},
+        ),
+        ("*ingredient2*", {"stage2-ingredient2-step5": 905}),
+    ],
+)
+def test_olmos_stages_follow_one_another(hub, pattern, expected):
+    names = "stage1-step9", "stage1-step900", "stage2-ingredient2-step5", "stage2-ingredient1-step5"
+    publish(hub, "main", *(f"{name}-tokens{n}B" for n, name in enumerate(names)))
+    result = specstop.fit(f"hf://acme/tiny@{pattern}")
+    assert {row.path.partition("-tokens")[0]: row.position for row in result} == expected
+
+
+def test_stages_that_count_on_keep_their_steps_and_two_series_are_refused(hub):
+    publish(hub, "stage1-step-40", "stage1-step-80", "stage2-step-120", "long/step120")
+    assert [row.position for row in specstop.fit("hf://acme/tiny@stage*")] == [40, 80, 120]
+    assert specstop.fit("hf://acme/tiny@long*")[0].position == 120
+    publish(hub, "step1", "step2")
+    with pytest.raises(RunError, match=r"2 series.*step\*, long/step\*"):
+        specstop.fit("hf://acme/tiny@*")
+
+
+def test_folders_of_one_revision_are_a_run_and_an_export_is_named(hub):
+    hub.revisions["main"] = {
+        f"checkpoint-{step}/{name}": data
+        for step in (10, 20)
+        for name, data in pythia(step).items()
+    }
+    assert [row.position for row in specstop.fit("hf://acme/tiny")] == [10, 20]
+    hub.revisions["step1"] = {"config.json": CONFIG, "onnx/model.onnx": b"\x08"}
+    with pytest.raises(specstop.SpecstopError, match="ONNX"):
+        specstop.fit(RUN)
