@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from specstop.spectral.spectrum import Floats
-from specstop.spectral.tail import MIN_SPAN, TailFit
+from specstop.spectral.tail import MIN_SPAN, OtherTail, TailFit
 
 TAILS = 64  # lengths that are tried, evenly spaced in their logarithm
 CLOSE, REACH = 0.35, 1.5  # set on planted tails and against the bootstrap: see docs/method.md
@@ -24,11 +24,22 @@ def with_interval(fit: TailFit, spectrum: Floats, min_tail: int) -> TailFit:
     rates = sizes / logs.sum(axis=1)
     ranks = np.maximum(np.arange(len(x)) - (len(x) - sizes)[:, np.newaxis], 0)
     gaps = np.abs(-np.expm1(-rates[:, np.newaxis] * logs) - (ranks + 0.5) / sizes[:, np.newaxis])
-    close = gaps.max(axis=1) + 0.5 / sizes <= fit.ks + CLOSE * np.sqrt(1 / sizes + 1 / fit.n_tail)
-    alphas, reach = 1 + rates[close], REACH * rates[close] / np.sqrt(sizes[close])
+    excess = gaps.max(axis=1) + 0.5 / sizes - fit.ks
+    excess /= CLOSE * np.sqrt(1 / sizes + 1 / fit.n_tail)
+    alphas, reach, close = 1 + rates, REACH * rates / np.sqrt(sizes), excess <= 1
     low, high = replace(fit, bootstrap=None, alpha_interval=None).alpha_range
-    ends = max(1.0, (alphas - reach).min(initial=low)), (alphas + reach).max(initial=high)
-    return replace(fit, alpha_interval=(float(ends[0]), float(ends[1])))
+
+    def interval(tails: np.ndarray) -> tuple[float, float]:
+        start = (alphas - reach)[tails].min(initial=low)
+        return max(1.0, float(start)), float((alphas + reach)[tails].max(initial=high))
+
+    # The fit's neighbours are those that no poorly fitting length separates from it.
+    near = close & (np.cumsum(~close) == (~close & (sizes <= fit.n_tail)).sum())
+    own, other = interval(near), None
+    if (apart := close & ((alphas < own[0]) | (alphas > own[1]))).any():
+        at = np.where(apart, excess, np.inf).argmin()
+        other = OtherTail(float(alphas[at]), float(x[-sizes[at]]), int(sizes[at]), own)
+    return replace(fit, alpha_interval=interval(close), other_tail=other)
 
 
 def label(fit: TailFit | None) -> str | None:

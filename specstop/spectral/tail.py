@@ -33,6 +33,16 @@ class Bootstrap:
 
 
 @dataclass(frozen=True)
+class OtherTail:
+    """A tail of another length that fits about as well, with another α: the fit is ambiguous."""
+
+    alpha: float
+    x_min: float
+    n_tail: int
+    interval_without: tuple[float, float]  # of the fit's own α, were it not for this tail
+
+
+@dataclass(frozen=True)
 class TailFit:
     """The outputs of Algorithm 1. R and p compare the power law with the exponential."""
 
@@ -49,6 +59,7 @@ class TailFit:
     truncated: Comparison | None = None
     bootstrap: Bootstrap | None = None
     alpha_interval: tuple[float, float] | None = None  # allows for the choice of x_min
+    other_tail: OtherTail | None = None
 
     @property
     def alpha_range(self) -> tuple[float, float]:
