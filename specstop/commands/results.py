@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import numpy as np
+
 from specstop.display import Displayed
 from specstop.measuring.scores import Score
 from specstop.naming.targets import MatrixInfo
@@ -19,7 +21,8 @@ from specstop.spectral.spectrum import Floats
 from specstop.spectral.tail import TailFit
 
 MEASURES = ("stable_rank", "log_norm", "log_spectral_norm", "alpha_weighted", "above_shuffled")
-FIT_ONLY = ("lognormal", "truncated", "bootstrap", "alpha_interval")  # `scan` leaves these out
+# `scan` leaves these out.
+FIT_ONLY = ("lognormal", "truncated", "bootstrap", "alpha_interval", "other_tail")
 NO_MATRIX = MatrixInfo("", "", ())  # of a run that has a training record and no weights
 
 
@@ -150,6 +153,18 @@ class Training:
     clock: Clock = field(default_factory=Clock, repr=False)
 
 
+@dataclass(frozen=True)
+class AgainstFinal:
+    """A loss at a stop beside the same loss at the run's end, as in the paper's Table 4."""
+
+    stop: str  # "verdict", or "peak" for the paper's
+    position: int
+    loss: str
+    value: float
+    final: float
+    above: float  # value / final − 1
+
+
 @dataclass(frozen=True, repr=False)
 class FitResult(Displayed):
     """Also a sequence of its checkpoints. Their paths are relative to `run`."""
@@ -208,3 +223,40 @@ class ScanResult(FitResult):
 
     def __repr__(self) -> str:
         return f"<ScanResult of {self.run!r}: {self.verdict.summary()}>"
+
+    @property
+    def against_final(self) -> list[AgainstFinal]:
+        """For each stop, by any validation loss and then by the training loss."""
+        curves = {}
+        if (own := self.validation) and "loss" in own.metric and own.metric in own.curves:
+            curves[own.metric] = own.curves[own.metric], 0.0
+        if self.training and len(times := self.training.curve[0]):
+            # It is noisy, so take its mean over an epoch or a fiftieth of the run.
+            curves["training loss"] = (
+                self.training.curve,
+                1 if self.unit == "epoch" else times[-1] / 50,
+            )
+        stops = {"verdict": self.verdict.position, "peak": self.peak and self.peak.position}
+        return [
+            AgainstFinal(stop, position, name, *ends, ends[0] / ends[1] - 1)
+            for stop, position in stops.items()
+            if position is not None
+            for name, (curve, width) in curves.items()
+            if (ends := _there_and_at_the_end(*curve, position, width))
+        ]
+
+
+def _there_and_at_the_end(
+    x: Floats, y: Floats, at: float, width: float
+) -> tuple[float, float] | None:
+    if not (len(x) and x[0] <= at <= x[-1]):
+        return None
+    there, final = (
+        float(
+            y[near].mean()
+            if (near := (end - width < x) & (x <= end)).any()
+            else np.interp(end, x, y)
+        )
+        for end in (at, x[-1])
+    )
+    return (there, final) if 0 <= there < math.inf and 0 < final < math.inf else None

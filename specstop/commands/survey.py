@@ -65,6 +65,11 @@ class SurveyResult(Displayed):
         return f"<SurveyResult of {self.run!r}: {len(self.matrices)} matrices, {winner} wins>"
 
     @property
+    def heavy_tailed(self) -> list[str]:
+        """The matrices that Algorithm 1 calls so at their last checkpoint, the best first."""
+        return [r.name for r in self.matrices if (fit := r.scan[-1].fit) and fit.heavy_tailed]
+
+    @property
     def winner(self) -> Ranked | None:
         """The best matrix whose spectrum gives a verdict at all."""
         decided = (r for r in self.matrices if r.scan.verdict.status is not Status.INCONCLUSIVE)

@@ -27,7 +27,8 @@ def lines(result: CompareResult) -> list[str]:
     rows = [[shorten(row[0], max(8, WIDTH - 2 - rest)), *row[1:]] for row in rows]
     note = (
         "I to III are the phases, and peak is the paper's. Regret is the validation metric at the "
-        "checkpoint to keep, against the run's best."
+        "checkpoint to keep, against the run's best. Final is its loss against the run's last: the "
+        "validation loss, or else the training loss."
     )
     paths = [path for run in result.runs if (path := recommended_path(run))]
     keep = ["", "Keep:", *(f"  {safe(path)}" for path in paths)] if paths else []
@@ -35,7 +36,7 @@ def lines(result: CompareResult) -> list[str]:
 
 
 def comparison_table(runs: Sequence[ScanResult]) -> Grid:
-    header = ["run", "unit", "I", "II", "III", "verdict", "keep", "peak", "regret"]
+    header = ["run", "unit", "I", "II", "III", "verdict", "keep", "peak", "regret", "final"]
     rows: list[list[object]] = []
     for name, result in zip(run_names(runs), runs, strict=True):
         spans = {phase.phase: span(phase.first, phase.last) for phase in result.phases}
@@ -49,9 +50,14 @@ def comparison_table(runs: Sequence[ScanResult]) -> Grid:
                 status_word(result),
                 *choices,
                 regret,
+                None if (above := _above_final(result)) is None else percent(above, 1),
             ]
         )
     return header, rows
+
+
+def _above_final(result: ScanResult) -> float | None:
+    return next((each.above for each in result.against_final if each.stop == "verdict"), None)
 
 
 def run_names(runs: Sequence[FitResult]) -> list[str]:
@@ -87,6 +93,7 @@ def rows(result: CompareResult) -> Iterable[Row]:
             "path": run.verdict.path,
             "kept_by": run.verdict.kept_by,
             "finished": run.finished,
+            "above_final": _above_final(run),
         }
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from specstop.commands.results import MEASURES, Checkpoint, FitResult
 from specstop.naming.keys import layer_of
-from specstop.spectral.tail import Comparison
+from specstop.spectral.tail import Comparison, OtherTail, TailFit
 from specstop.views.common import (
     checkpoint_start,
     heading,
@@ -52,7 +52,7 @@ def lines(result: FitResult) -> list[str]:
         if (f := row.fit) is None or f.lognormal is None:
             rows.append([row.position, f"no fit: {row.no_fit}"])
             continue
-        law = [number(f.x_min), f.n_tail, number(f.alpha), interval(f.alpha_range)]
+        law = [number(f.x_min), f.n_tail, marked_alpha(f), interval(f.alpha_range)]
         tests = [f"{f.R:.1f}", probability(f.p), f"{f.lognormal.R:.1f}", probability(f.lognormal.p)]
         rows.append([row.position, *law, f"{f.ks:.3f}", *tests, yes_no(f.heavy_tailed)])
     heavy = sum(row.fit.heavy_tailed for row in result if row.fit)
@@ -76,6 +76,12 @@ def _further(result: FitResult) -> list[str]:
     fits = [(row.position, row.fit) for row in result if row.fit]
     cut = sum(fit.truncated.p < result.settings.p_threshold for _, fit in fits if fit.truncated)
     lines = wrap(f"An exponential cut-off fits significantly better at {cut} of {len(fits)}.")
+    if others := [(at, fit.other_tail) for at, fit in fits if fit.other_tail]:
+        lines += wrap(
+            f"* Ambiguous at {len(others)} of {len(fits)}: another tail fits about as well, and "
+            f"the interval covers both. At {result.unit} {others[-1][0]} it has "
+            f"{_other_tail(others[-1][1])}. --csv has the other α of each."
+        )
     rows = [
         [position, from_to(found.alpha), from_to(found.x_min), probability(found.p)]
         for position, fit in fits
@@ -83,6 +89,14 @@ def _further(result: FitResult) -> list[str]:
     ]
     header = [result.unit, "α, 95%", "x_min, 95%", "goodness of fit p"]
     return lines + (["", *table(header, rows, left=0)] if rows else [])
+
+
+def marked_alpha(fit: TailFit) -> str:
+    return ("*" if fit.other_tail else "") + number(fit.alpha)
+
+
+def _other_tail(tail: OtherTail) -> str:
+    return f"α {number(tail.alpha)}, from {tail.n_tail} eigenvalues above {number(tail.x_min)}"
 
 
 def from_to(ends: tuple[float, float]) -> str:
@@ -99,6 +113,7 @@ def _one_fit(row: Checkpoint, p_threshold: float) -> list[str]:
         "n_tail": f"{f.n_tail} of {row.n_eigenvalues}",
         "α": f"{f.alpha:.3f}",
         "α, 95%": from_to(f.alpha_range),
+        **({"ambiguous": f"as good: {_other_tail(f.other_tail)}"} if f.other_tail else {}),
         "KS distance": number(f.ks),
         "exponential rate": number(f.exp_rate, 4),
         "against exponential": f"R = {f.R:.2f}, p = {f.p:.3g}",
@@ -125,6 +140,8 @@ def document(result: FitResult) -> Document:
 def _checkpoint(row: Checkpoint) -> Document:
     fit = asdict(row.fit) if row.fit else {}
     beside = {"alpha_interval": fit.pop("alpha_interval", None), "label": row.label}
+    other = fit.pop("other_tail", None)
+    beside |= {"ambiguous": bool(other), "other_tail": other}
     measures = {name: getattr(row, name) for name in MEASURES}
     return checkpoint_start(row) | {"fit": fit or None} | measures | beside
 
@@ -143,7 +160,8 @@ def _fitted(result: FitResult, row: Checkpoint) -> Row:
     own |= {"key": matrix.key, "layer": layer_of(matrix.key), "shape": shape_cell(matrix)}
     own |= {name: getattr(row, name) for name in MEASURES}
     own["alpha_from"], own["alpha_to"] = fit.alpha_range if fit else (None, None)
-    return own | {"label": row.label, "frozen": result.frozen}
+    other = fit and fit.other_tail and fit.other_tail.alpha
+    return own | {"label": row.label, "frozen": result.frozen, "other_alpha": other}
 
 
 def figure(result: FitResult) -> "Figure":

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from specstop.commands.results import FitResult
 from specstop.views import fit
 from specstop.views.common import heading, shape, skips_and_warnings, yes_no
+from specstop.views.fit import marked_alpha
 from specstop.views.machine import Document, Row
 from specstop.views.text import Grid, columns, interval, named_table, number, wrap
 
@@ -34,6 +35,8 @@ def _layers(results: Sequence[FitResult]) -> list[str]:
         "and above 6 under-trained. One is given only if the whole 95% interval agrees, and that "
         "allows for the choice of x_min.",
     ]
+    if any(last.other_tail for result in results if (last := result[-1].fit)):
+        notes.append("A * marks an ambiguous fit: another tail, with another α, is about as good.")
     if frozen:
         notes.append(f"{frozen} of {len(results)} are frozen: the training left them as they were.")
     meanings = "Rank is the stable rank."
@@ -56,7 +59,7 @@ def layer_table(results: Sequence[FitResult]) -> Grid:
     rows: list[list[object]] = []
     for result in results:
         row, fit = result[-1], result[-1].fit
-        law = [number(fit.alpha), interval(fit.alpha_range)] if fit else [None, None]
+        law = [marked_alpha(fit), interval(fit.alpha_range)] if fit else [None, None]
         words = [row.label, fit and yes_no(fit.heavy_tailed)]
         figures = [number(row.alpha_weighted), number(row.stable_rank), row.above_shuffled]
         name = result.matrix.name.removesuffix(".weight") + (" (frozen)" if result.frozen else "")

@@ -18,7 +18,7 @@ from specstop.views.common import (
 )
 from specstop.views.machine import Document, Row, attributes_of, columns_of
 from specstop.views.scores import score_lines
-from specstop.views.text import Grid, number, signed, span, table, wrap
+from specstop.views.text import Grid, number, percent, signed, span, table, wrap
 from specstop.views.verdict import (
     evidence,
     explanation,
@@ -53,10 +53,11 @@ def lines(result: ScanResult, every_row: bool = False) -> list[str]:
     if full:
         lines += ["", *charts(result)] if len(result) > 1 else []
         lines += ["", *table(*checkpoint_table(result), left=0)] if every_row else []
+        lines += wrap(checkpoint_legend(result)) if every_row else []
         lines += ["", *table(*phase_table(result)), ""]
     elif len(result):
         lines += wrap(phases_in_brief(result))
-    for sentence in (*papers_findings(result, full), *evidence(result)):
+    for sentence in (*papers_findings(result, full), *against_final(result), *evidence(result)):
         lines += wrap(sentence, rest="  ")
     return lines
 
@@ -81,15 +82,40 @@ def phase_table(result: ScanResult) -> Grid:
     return header, rows
 
 
+def checkpoint_legend(result: ScanResult) -> str:
+    return (
+        "α, x_min, free n and heavy are of the free fit, whose tail has n eigenvalues. The other "
+        f"four are of the tail above the fixed x_min {result.settings.x_min:.3g}: the KS that is "
+        "allowed is C / √n of that tail."
+    )
+
+
+def against_final(result: ScanResult) -> list[str]:
+    """At each stop that lies before the end, by the best kind of loss that the run has."""
+    settled = result.verdict.should_stop or result.verdict.label or result.finished
+    found = [e for e in result.against_final if e.above and (settled or e.stop == "peak")]
+    changes = {
+        f"{percent(abs(each.above), 1)} {'higher' if each.above > 0 else 'lower'} at "
+        f"{result.unit} {each.position}": each
+        for each in found
+        if each.loss == found[0].loss
+    }
+    return [
+        f"Against its final {number(first.final, 4)}, the {first.loss} is {' and '.join(changes)}."
+        for first in found[:1]
+    ]
+
+
 def checkpoint_table(result: ScanResult) -> Grid:
     header = [
         result.unit,
         "phase",
         "α",
         "x_min",
-        "n_tail",
+        "free n",
         "heavy",
-        "KS allowed",
+        "fixed n",
+        "allowed",
         "KS",
         "indicator",
     ]
@@ -100,9 +126,9 @@ def checkpoint_table(result: ScanResult) -> Grid:
             continue
         found = row.indicator
         fixed = (
-            [number(found.threshold), number(found.ks), signed(found.value)]
+            [found.n_tail, number(found.threshold), number(found.ks), signed(found.value)]
             if found
-            else [None] * 3
+            else [None] * 4
         )
         free = [number(fit.alpha), number(fit.x_min), fit.n_tail, yes_no(fit.heavy_tailed)]
         rows.append([row.position, row.phase, *free, *fixed])
@@ -124,6 +150,7 @@ def document(result: ScanResult) -> Document:
         "evidence": {rule: verdict_document(own) for rule, own in result.evidence.items()},
         "training": _training(result.training),
         "scores": [attributes_of(score) for score in result.scores],
+        "against_final": [attributes_of(each) for each in result.against_final],
         "finished": result.finished,
         "worth_averaging": result.worth_averaging,
     }

@@ -54,6 +54,11 @@ def ranking_table(result: SurveyResult) -> Grid:
 
 def survey_findings(result: SurveyResult) -> list[str]:
     lines, count, agreement = [], len(result.matrices), result.agreement
+    heavy = result.heavy_tailed
+    lines.append(
+        f"Heavy-tailed at the last checkpoint: {len(heavy)} of {count}"
+        + (f", {', '.join(heavy)}." if 0 < len(heavy) < count else ".")
+    )
     if result.default:
         lines.append(f"The default, {result.default.name}, ranks {result.default.rank} of {count}.")
     else:
@@ -62,7 +67,9 @@ def survey_findings(result: SurveyResult) -> list[str]:
         f"Verdicts: {agreement.stop} stop, {agreement.continue_} continue, "
         f"{agreement.inconclusive} inconclusive."
     )
-    if agreement.stop:
+    if agreement.stop and agreement.earliest == agreement.latest:
+        lines[-1] += f" The stop is at {result.unit} {agreement.median}."
+    elif agreement.stop:
         lines[-1] += (
             f" The stops lie at {result.unit}s {span(agreement.earliest, agreement.latest)}, "
             f"with a median of {agreement.median}."
@@ -97,12 +104,14 @@ def document(result: SurveyResult) -> Document:
                 "positions": [row.position for row in entry.scan],
                 "alpha": [row.fit and row.fit.alpha for row in entry.scan],
                 "x_min": [row.fit and row.fit.x_min for row in entry.scan],
+                "heavy_tailed": [row.fit and row.fit.heavy_tailed for row in entry.scan],
             }
             for entry in result.matrices
         ],
         "unfitted": [attributes_of(entry) for entry in result.unfitted],
         "default": result.default and {"name": result.default.name, "rank": result.default.rank},
         "agreement": {name.rstrip("_"): value for name, value in vars(result.agreement).items()},
+        "heavy_tailed": result.heavy_tailed,
         "winner": result.winner and result.winner.name,
         "command": None,
         "skipped": [attributes_of(s) for s in skipped],
@@ -112,14 +121,16 @@ def document(result: SurveyResult) -> Document:
 
 def rows(result: SurveyResult) -> Iterable[Row]:
     names = ("rank", "name", "key", "heavy_share", "unsteadiness", "status", "position", "reason")
+    heavy = set(result.heavy_tailed)
     for entry in result.matrices:
         verdict = entry.scan.verdict
         own = (entry.rank, entry.name, entry.scan.matrix.key, entry.heavy_share, entry.unsteadiness)
         yield dict(
-            zip(names, (*own, verdict.status, verdict.position, verdict.reason), strict=True)
+            zip(names, (*own, verdict.status, verdict.position, verdict.reason), strict=True),
+            heavy_tailed=entry.name in heavy,
         )
     for unfitted in result.unfitted:
-        yield dict.fromkeys(names) | vars(unfitted)
+        yield dict.fromkeys([*names, "heavy_tailed"]) | vars(unfitted)
 
 
 def figure(result: SurveyResult) -> "Figure":

@@ -75,7 +75,9 @@ def average_offer(result: ScanResult) -> tuple[str, str] | None:
     if not result.worth_averaging:
         return None
     run = f"./{result.run}" if result.run.startswith("-") else result.run
-    output = "mean" if "://" in run or os.path.basename(run) in (".", "..") else f"{run}-mean"
+    output = (
+        "mean" if not os.path.isdir(run) or os.path.basename(run) in (".", "..") else f"{run}-mean"
+    )
     line = shlex.join(["specstop", "average", run, "-o", output])
     if result.scores:
         return "To search among means too, pass the same way of scoring to:", line

@@ -1,99 +1,103 @@
 """The figure of `compare`."""
 
+import math
 from collections.abc import Sequence
 from itertools import cycle
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.lines import Line2D
 
 from specstop.commands.results import ScanResult
+from specstop.spectral.spectrum import Floats
 from specstop.views.compare import run_names
 from specstop.views.figures import style
 from specstop.views.figures.scan import loss_curves
 from specstop.views.figures.style import floats, line, literal
 
-LABELS = (
-    "α, with 95%",
-    r"$x_\min$",
-    r"$d^* - \tilde d$",
-    "R, against the exponential",
-    "p",
-    "loss (training dashed)",
-)
+ALPHA, X_MIN, INDICATOR, LOSS = "α", r"$x_\min$", r"$d^* - \tilde d$", "loss (training dashed)"
+OF_THE_FIT = {X_MIN: "x_min", "R, against the exponential": "R", "p": "p"}
 
 
 def compare_figure(runs: Sequence[ScanResult]) -> Figure:
     """The runs overlaid, each with a line where its verdict would keep a checkpoint."""
-    figure = Figure(figsize=(7.6, 8.6))
-    halves = figure.add_gridspec(2, height_ratios=[3.6, 1])
-    top, bottom = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
-    panels = list(top.subplots(3, 2, sharex=True).flat)
+    rows = [row for result in runs for row in result]
+    fitted = any(row.fit for row in rows)
+    labels = [ALPHA, *OF_THE_FIT] if fitted else []
+    labels[2:2] = [INDICATOR] if any(row.indicator for row in rows) else []
+    labels += [LOSS] if any(map(_losses, runs)) else []
+    if not labels:
+        return style.only_remark("These runs have no fit and no loss to draw.")
+    heights = [0.6 + 2 * math.ceil(len(labels) / 2), *([1.9] if fitted else [])]
+    figure = Figure(figsize=(7.6, sum(heights)))
+    top, *bottom = map(
+        figure.add_subfigure, figure.add_gridspec(len(heights), height_ratios=heights)
+    )
+    grid = top.subplots(math.ceil(len(labels) / 2), min(2, len(labels)), sharex=True, squeeze=False)
+    panels = dict(zip(labels, grid.flat, strict=False))
+    for unused in grid.flat[len(labels) :]:
+        unused.remove()
     one_unit = len({result.unit for result in runs}) == 1
     names = [literal(name, 28) for name in run_names(runs)]
     handles = []
     for result, name, colour in zip(runs, names, cycle(style.PALETTE)):
         _overlay(panels, result, colour, one_unit)
-        handles += panels[0].plot([], color=colour, label=f" {name}")
-    for axes, label in zip(panels, LABELS, strict=True):
+        handles.append(Line2D([], [], color=colour, label=f" {name}"))
+    levels = {INDICATOR: 0, "R, against the exponential": 0, "p": runs[0].settings.p_threshold}
+    for label, axes in panels.items():
         axes.set_ylabel(label)
-    for axes in panels[:2]:
-        style.log_y(
-            axes,
-            np.concatenate(
-                [
-                    floats([]),
-                    *(drawn.get_ydata() for drawn in axes.lines if drawn.get_linestyle() != ":"),
-                ]
-            ),
-        )
-    for axes, level in zip(panels[2:5], (0, 0, runs[0].settings.p_threshold), strict=True):
-        axes.axhline(level, color=style.GREY, linewidth=0.6)
-    for axes in panels[4:]:
-        style.position_axis(axes, runs[0].unit if one_unit else "share of the run (%)")
-    handles += panels[0].plot([], ":", color=style.BLACK, label="recommended stop")
+        if label in levels:
+            axes.axhline(levels[label], color=style.GREY, linewidth=0.6)
+    spaced = [row.position for row in max(runs, key=len)] if one_unit else []
+    for axes in list(panels.values())[-2:]:
+        style.position_axis(axes, runs[0].unit if one_unit else "share of the run (%)", spaced)
+        axes.tick_params(labelbottom=True)
+    if any(result.verdict.should_stop for result in runs):
+        handles.append(Line2D([], [], ls=":", color=style.BLACK, label="recommended stop"))
     top.legend(handles=handles, loc="outside upper center", ncols=min(4, len(handles)))
-
-    alphas = [floats(row.fit.alpha for row in result if row.fit) for result in runs]
-    pooled = np.concatenate(alphas)
-    edges = np.histogram_bin_edges(
-        pooled.clip(max=np.quantile(pooled, 0.95)) if pooled.size else [1, 2], 20
-    )
-    row = bottom.subplots(1, len(runs), sharex=True, sharey=True, squeeze=False)[0]
-    for axes, values, name, colour in zip(row, alphas, names, cycle(style.PALETTE)):
-        axes.hist(values[values <= edges[-1]], edges, color=colour)
-        beyond = int((values > edges[-1]).sum())
-        axes.set(xlabel=f"α ({beyond} beyond)" if beyond else "α", title=name[-100 // len(runs) :])
-    row[0].set_ylabel("checkpoints")
+    if fitted:
+        style.alpha_axis(panels[ALPHA], floats(row.fit and row.fit.alpha for row in rows))
+        style.log_y(panels[X_MIN], floats(row.fit and row.fit.x_min for row in rows))
+        _histograms(bottom[0], runs, names)
     return figure
 
 
-def _overlay(panels: list[Axes], result: ScanResult, colour: str, one_unit: bool) -> None:
-    curves = loss_curves(result)
-    x, fits = floats(row.position or 0 for row in result), [row.fit for row in result]
-    scale = (
-        1
-        if one_unit
-        else 100 / max(1, *x, *(t for times, _ in curves.values() for t in times[-1:]))
-    )
+def _histograms(part: SubFigure, runs: Sequence[ScanResult], names: list[str]) -> None:
+    alphas = [floats(row.fit.alpha for row in result if row.fit) for result in runs]
+    pooled = np.concatenate(alphas)
+    edges = np.histogram_bin_edges(pooled.clip(max=np.quantile(pooled, 0.95)).round(6), 20)
+    shown = [each for each in zip(alphas, names, cycle(style.PALETTE)) if each[0].size]
+    row = part.subplots(1, len(shown), sharex=True, sharey=True, squeeze=False)[0]
+    for axes, (values, name, colour) in zip(row, shown, strict=True):
+        beyond = int((values.round(6) > edges[-1]).sum())
+        axes.hist(values.round(6), edges, color=colour)
+        axes.set(xlabel=f"α ({beyond} beyond)" if beyond else "α", title=name[-100 // len(shown) :])
+    row[0].set_ylabel("checkpoints")
+
+
+def _losses(result: ScanResult) -> dict[str, tuple[Floats, Floats]]:
+    """Each curve under the style of its line."""
+    curves, metric = loss_curves(result), result.validation.metric if result.validation else ""
+    named = {"--": "training loss", "-": metric}
+    return {dashes: curves[n] for dashes, n in named.items() if "loss" in n and n in curves}
+
+
+def _overlay(panels: dict[str, Axes], result: ScanResult, colour: str, one_unit: bool) -> None:
+    curves, x = _losses(result), floats(row.position or 0 for row in result)
+    end = max([1, *x, *(t for times, _ in curves.values() for t in times[-1:])])
+    scale = 1 if one_unit else 100 / end
     x *= scale
-    style.alpha_line(panels[0], x, result.checkpoints, colour)
-    line(
-        panels[2],
-        x,
-        floats(row.indicator.value if row.indicator else None for row in result),
-        colour,
-    )
-    for index, name in ((1, "x_min"), (3, "R"), (4, "p")):
-        line(panels[index], x, floats(getattr(fit, name, None) for fit in fits), colour)
-    for name, dashes in (
-        ("training loss", "--"),
-        (result.validation.metric if result.validation else "", "-"),
-    ):
-        if "loss" in name and name in curves:
-            panels[5].plot(
-                curves[name][0] * scale, curves[name][1], color=colour, linestyle=dashes, lw=1
-            )
+    if ALPHA in panels:
+        style.alpha_line(panels[ALPHA], x, result.checkpoints, colour)
+        for label, name in OF_THE_FIT.items():
+            line(panels[label], x, floats(getattr(row.fit, name, None) for row in result), colour)
+    if INDICATOR in panels:
+        line(
+            panels[INDICATOR], x, floats(r.indicator and r.indicator.value for r in result), colour
+        )
+    for dashes, (times, values) in curves.items():
+        panels[LOSS].plot(times * scale, values, color=colour, linestyle=dashes, lw=1)
     if result.verdict.should_stop and result.verdict.position is not None:
-        for axes in panels:
+        for axes in panels.values():
             axes.axvline(result.verdict.position * scale, color=colour, linestyle=":")

@@ -19,7 +19,9 @@ EACH = 6  # spectra in one figure
 
 def fit_figure(result: FitResult) -> Figure:
     """The spectrum of each of a few checkpoints; for a run, the last and the course of the fit."""
-    shown = result.checkpoints if len(result) <= EACH else result.checkpoints[-1:]
+    if not (fitted := [row for row in result if row.fit]):
+        return style.only_remark(f"{literal(result.matrix.name)} has no fit: {result[-1].no_fit}.")
+    shown = fitted if len(result) <= EACH else fitted[-1:]
     rows = len(shown) + 3 * (len(result) > EACH)
     figure = Figure(figsize=(7.2, 0.5 + 2.5 * rows))
     panels = figure.subplots(rows, 2, squeeze=False)
@@ -36,13 +38,13 @@ def fit_figure(result: FitResult) -> Figure:
 def _finished_run(panels: list[Axes], result: FitResult) -> None:
     x, fits = floats(row.position for row in result), [row.fit for row in result]
     how = ", by the bootstrap" if any(fit and fit.bootstrap for fit in fits) else ""
-    style.log_y(panels[0], style.alpha_line(panels[0], x, result.checkpoints, style.BLUE))
+    style.alpha_axis(panels[0], style.alpha_line(panels[0], x, result.checkpoints, style.BLUE))
     panels[0].set(ylabel="α", title=f"With its 95% interval{how}")
     line(panels[1], x, values := floats(fit.x_min if fit else None for fit in fits), style.BLUE)
     style.log_y(panels[1], values)
     panels[1].set_ylabel(r"$x_\min$")
     for axes in panels:
-        style.position_axis(axes, result.unit)
+        style.position_axis(axes, result.unit, x)
 
 
 def spectrum_figure(result: FitResult, row: Checkpoint) -> Figure:
@@ -80,6 +82,8 @@ def _spectrum(panels: list[Axes], result: FitResult, row: Checkpoint) -> None:
     share, x = fit.n_tail / n, np.geomspace(fit.x_min, values[-1], 200)
     power_law = share * (x / fit.x_min) ** (1 - fit.alpha)
     label = "α = {:.2f} ({:.2f} to {:.2f})".format(fit.alpha, *fit.alpha_range)
+    if fit.other_tail:
+        label += f"\nambiguous: or {fit.other_tail.alpha:.2f}"
     density.plot(x, power_law * (fit.alpha - 1) / x, color=style.RED, label=label)
     density.axvline(fit.x_min, color=style.BLACK, ls=":", label=rf"$x_\min$ = {fit.x_min:.3g}")
     density.set_xlim(0, end)
@@ -123,7 +127,7 @@ def _tests(panels: list[Axes], result: FitResult) -> None:
     panels[1].axhline(level, color=style.BLACK, linestyle=":")
     panels[1].set(ylabel="p", ylim=(-0.03, 1.03), title=f"Significant below {level:g} (dotted)")
     for axes in panels:
-        style.position_axis(axes, result.unit)
+        style.position_axis(axes, result.unit, x)
 
 
 def _exponents(panels: list[Axes], result: FitResult) -> None:
@@ -147,4 +151,4 @@ def _exponents(panels: list[Axes], result: FitResult) -> None:
             bins = int(np.clip(len(fits) // 3, 5, 40))
             axes.hist([round(fit.alpha, 6) for fit in fits], bins, color=style.SKY)
         else:
-            style.remark(axes, "no fit")
+            axes.remove()

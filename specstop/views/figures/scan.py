@@ -22,7 +22,7 @@ LEGEND_ABOVE = {
 
 
 def scan_figure(result: ScanResult) -> Figure:
-    curves = loss_curves(result)
+    curves = {name: c for name, c in loss_curves(result).items() if np.isfinite(c[1]).any()}
     groups = {
         label: names
         for label, names in {
@@ -32,16 +32,22 @@ def scan_figure(result: ScanResult) -> Figure:
         }.items()
         if names
     }
-    tests = _tests(result)
-    spectral = 4 if len(result) else 0
-    count = spectral + len(tests) + len(groups)
-    figure = Figure(figsize=(6.5, 1.0 + (1.25 if spectral else 2) * count))
-    panels = list(figure.subplots(count, sharex=True, squeeze=False)[:, 0])
+    tests, draws = _tests(result), []
+    if any(row.fit for row in result):
+        draws += [_alpha, _x_min]
+    if any(row.indicator for row in result):
+        draws += [_distance, _indicator]
+    spectral = len(draws)
     title = result.matrix.name if kept_by_spectrum(result.verdict) else result.run
-    figure.suptitle(f"{literal(title, 32)}: {headline(result, with_path=False)}")
-    if spectral:
-        _shade_phases(panels, result)
-        _spectrum(panels, result)
+    title = f"{literal(title, 32)}: {headline(result, with_path=False)}"
+    if not (count := spectral + len(tests) + len(groups)):
+        return style.only_remark(f"{title}\nThere is no fit and no loss to draw.")
+    figure = Figure(figsize=(6.5, 1.0 + (1.25 if count > 3 else 2) * count))
+    panels = list(figure.subplots(count, sharex=True, squeeze=False)[:, 0])
+    figure.suptitle(title)
+    positions = floats(row.position or 0 for row in result)
+    for axes, draw in zip(panels, draws, strict=False):
+        draw(axes, positions, result)
     for axes, (label, (x, values, limits)) in zip(panels[spectral:], tests.items(), strict=False):
         line(axes, x, 100 * values, style.BLUE, label=label)
         line(axes, x, 100 * limits, style.RED, ls="--", marker="", label="threshold")
@@ -57,7 +63,9 @@ def scan_figure(result: ScanResult) -> Figure:
         axes.set_ylabel(label)
         axes.legend(**LEGEND_ABOVE)
     _mark_choices(figure, panels[max(0, spectral - 1) :], result)
-    style.position_axis(panels[-1], result.unit)
+    style.position_axis(panels[-1], result.unit, positions)
+    if spectral:
+        _shade_phases(panels, result)
     figure.align_ylabels()
     return figure
 
@@ -85,49 +93,48 @@ def _tests(result: ScanResult) -> dict[str, tuple[Floats, Floats, Floats]]:
             values,
             limits,
         )
-    return found
+    return {name: test for name, test in found.items() if np.isfinite(test[1]).any()}
 
 
-def _spectrum(panels: list[Axes], result: ScanResult) -> None:
-    x = floats(row.position or 0 for row in result)
-    style.log_y(panels[0], alphas := style.alpha_line(panels[0], x, result.checkpoints, style.BLUE))
-    if np.isfinite(alphas).any():  # a wide interval runs off the top, and does not flatten the line
-        panels[0].set_ylim(top=min(panels[0].get_ylim()[1], 1.5 * np.nanmax(alphas)))
-    panels[0].set_ylabel("α, with 95%")
-    panels[1].set_title(literal(result.matrix.name), pad=2)
-    values = floats(row.fit.x_min if row.fit else None for row in result)
-    line(panels[1], x, values, style.BLUE)
-    style.log_y(panels[1], values)
-    panels[1].set_ylabel(r"$x_\min$")
+def _alpha(axes: Axes, x: Floats, result: ScanResult) -> None:
+    style.alpha_axis(axes, style.alpha_line(axes, x, result.checkpoints, style.BLUE))
+
+
+def _x_min(axes: Axes, x: Floats, result: ScanResult) -> None:
+    line(axes, x, values := floats(row.fit and row.fit.x_min for row in result), style.BLUE)
+    style.log_y(axes, values)
+    axes.set_ylabel(r"$x_\min$")
+    axes.set_title(literal(result.matrix.name), pad=2)
+
+
+def _distance(axes: Axes, x: Floats, result: ScanResult) -> None:
     found = [row.indicator for row in result]
-    line(panels[2], x, floats(i.ks if i else None for i in found), style.BLUE, label="measured")
-    line(
-        panels[2],
-        x,
-        floats(i.threshold if i else None for i in found),
-        style.RED,
-        ls="--",
-        label="allowed",
-    )
-    panels[2].set_ylabel("KS distance")
-    panels[2].set_title(rf"at $x_\min$ = {result.settings.x_min:.3g}", pad=2)
-    panels[2].legend(**LEGEND_ABOVE)
-    panels[3].axhline(0, color=style.GREY, linewidth=0.6)
-    line(panels[3], x, floats(i.value if i else None for i in found), style.BLUE)
-    panels[3].set_ylabel("indicator")
-    if not any(found):
-        style.remark(panels[3], "undefined: the tail is too short")
+    line(axes, x, floats(i and i.ks for i in found), style.BLUE, label="measured")
+    line(axes, x, floats(i and i.threshold for i in found), style.RED, ls="--", label="allowed")
+    axes.set_ylabel("KS distance")
+    axes.set_title(rf"at $x_\min$ = {result.settings.x_min:.3g}", pad=2)
+    axes.legend(**LEGEND_ABOVE)
+
+
+def _indicator(axes: Axes, x: Floats, result: ScanResult) -> None:
+    axes.axhline(0, color=style.GREY, linewidth=0.6)
+    line(axes, x, floats(row.indicator and row.indicator.value for row in result), style.BLUE)
+    axes.set_ylabel("indicator")
 
 
 def _shade_phases(panels: list[Axes], result: ScanResult) -> None:
     ends = floats(end or 0 for phase in result.phases for end in (phase.first, phase.last))
     edges = np.concatenate([ends[:1], (ends[1:-1:2] + ends[2::2]) / 2, ends[-1:]])
+    scale = panels[0].xaxis.get_transform()
     for phase, left, right in zip(result.phases, edges, edges[1:], strict=False):
         for axes in panels:
             axes.axvspan(left, right, color=PHASE_COLOURS[phase.phase], alpha=0.14, linewidth=0)
-        name = f"Phase {phase.phase}" if right - left > 0.15 * np.ptp(edges) else phase.phase
+        drawn = scale.transform(np.array([left, right, edges[0], edges[-1]]))
+        is_wide = drawn[1] - drawn[0] > 0.15 * (drawn[3] - drawn[2])
+        name = f"Phase {phase.phase}" if is_wide else phase.phase
+        middle = scale.inverted().transform(drawn[:2].mean(keepdims=True))[0]
         top = panels[0].get_xaxis_transform()
-        panels[0].text((left + right) / 2, 1.03, name, transform=top, ha="center")
+        panels[0].text(middle, 1.03, name, transform=top, ha="center")
 
 
 def _mark_choices(figure: Figure, panels: list[Axes], result: ScanResult) -> None:

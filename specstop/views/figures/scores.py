@@ -42,6 +42,6 @@ def scores_figure(result: AverageResult, found: Gain) -> Figure:
         ylabel=literal(found.metric),
         title=f"{literal(result.run, 40)}: {len(values)} models scored",
     )
-    style.position_axis(axes, result.unit)
+    style.position_axis(axes, result.unit, x)
     figure.legend(loc="outside lower center", ncols=4)
     return figure

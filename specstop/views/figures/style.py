@@ -17,6 +17,7 @@ from specstop.commands.results import Checkpoint
 from specstop.options import PathLike, Settings
 from specstop.spectral.interval import with_interval
 from specstop.spectral.spectrum import Floats
+from specstop.spectral.tail import TailFit
 from specstop.views.output import write_output
 from specstop.views.text import shorten
 
@@ -83,7 +84,7 @@ def line(axes: Axes, x: Floats, y: Floats, color: str, **style: Any) -> None:
 def alpha_line(
     axes: Axes, x: Floats, rows: Sequence[Checkpoint], color: str, **style: Any
 ) -> Floats:
-    """α with its 95% interval."""
+    """α with its 95% interval. Where a second tail would stretch that, a ring marks the fit."""
     fits = [
         with_interval(row.fit, row.eigenvalues, min(Settings.min_tail, row.fit.n_tail))
         if row.fit and not row.fit.alpha_interval
@@ -91,13 +92,33 @@ def alpha_line(
         for row in rows
     ]
     values = floats(fit.alpha if fit else None for fit in fits)
-    low, high = (floats(fit.alpha_range[end] if fit else None for fit in fits) for end in (0, 1))
+    low, high = (floats(_band(fit)[end] if fit else None for fit in fits) for end in (0, 1))
     line(axes, x, values, color, **style)
     if len(x) < 4:
         axes.vlines(x, low, high, color=color, linewidth=0.8)
     else:
         axes.fill_between(x, low, high, color=color, alpha=0.2, linewidth=0)
+    others = floats(fit.other_tail.alpha if fit and fit.other_tail else None for fit in fits)
+    if (marked := np.isfinite(others)).any():
+        ends = dict.fromkeys(f"{end:.2g}" for end in (np.nanmin(others), np.nanmax(others)))
+        label = f"ambiguous: or α = {' to '.join(ends)}"
+        axes.scatter(x[marked], values[marked], 14, "none", edgecolors=color, lw=0.6, label=label)
     return values
+
+
+def _band(fit: TailFit) -> tuple[float, float]:
+    other = None if fit.bootstrap else fit.other_tail
+    return other.interval_without if other else fit.alpha_range
+
+
+def alpha_axis(axes: Axes, values: Floats) -> None:
+    """A wide interval runs off the top, and does not flatten the line."""
+    log_y(axes, values)
+    if np.isfinite(values).any():
+        axes.set_ylim(top=min(axes.get_ylim()[1], 1.5 * np.nanmax(values)))
+    axes.set_ylabel("α, with 95%")
+    if rings := [each for each in axes.collections if str(each.get_label())[0] != "_"]:
+        axes.legend(handles=rings, loc="upper right")
 
 
 def log_y(axes: Axes, values: Floats) -> None:
@@ -117,9 +138,31 @@ def log_ticks(axis: Axis, reach: float) -> None:
     axis.set_minor_formatter(ticker.NullFormatter())
 
 
-def position_axis(axes: Axes, unit: str) -> None:
+def is_log_spaced(positions: Iterable[float | None]) -> bool:
+    """Whether the first saves would fall on one spot of a linear axis, as the gaps grow."""
+    x = np.unique([position for position in positions if position is not None])
+    if len(x) < 5 or x[2] - x[0] > np.ptp(x) / 50:
+        return False
+    return bool(np.median(np.diff(x)[-3:]) >= 8 * np.diff(x)[:2].max())
+
+
+def position_axis(axes: Axes, unit: str, positions: Iterable[float | None] = ()) -> None:
     axes.set_xlabel(unit)
-    axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    if not is_log_spaced(known := [position for position in positions if position is not None]):
+        axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    elif min(known) > 0:
+        axes.set_xscale("log")
+    else:
+        first = min(position for position in known if position > 0)
+        axes.set_xscale("symlog", linthresh=first, linscale=0.7)
+        axes.set_xlim(-first / 2, 1.5 * max(known))
+
+
+def only_remark(text: str) -> Figure:
+    """In place of a figure whose every panel would be empty."""
+    figure = Figure(figsize=(6.5, 1))
+    figure.text(0.5, 0.5, text, ha="center", va="center", wrap=True)
+    return figure
 
 
 def remark(axes: Axes, text: str) -> None:

@@ -1,6 +1,8 @@
 """The figure of `survey`."""
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,28 +11,30 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 
 from specstop.commands.results import ScanResult
+from specstop.naming.keys import NAME, layer_of
 from specstop.spectral.spectrum import Floats
 from specstop.views.figures import style
 from specstop.views.figures.style import floats, line, literal
 
 HIGHLIGHTED = 3
-LABELLED_ROWS = 40
+ACROSS, MOST_KINDS = 3, 12  # heat maps
 GROUPS = 12
 
 
 def survey_figure(scans: Sequence[ScanResult], default: str | None = None) -> Figure:
     """The first few scans and the default are drawn in colour."""
-    map_height = 1.2 + 0.14 * min(len(scans), LABELLED_ROWS)
-    figure = Figure(figsize=(7.2, map_height + 6.2))
     if not scans:
-        style.remark(figure.subplots(), "no matrix has a fit")
-        return figure
+        return style.only_remark("No matrix has a fit.")
+    kinds = _by_layer(scans)
+    deepest = max(map(len, kinds.values()))
+    map_height = 0.5 + math.ceil(len(kinds) / ACROSS) * min(3, 0.9 + 0.09 * deepest)
+    figure = Figure(figsize=(7.2, map_height + 6.2))
     halves = figure.add_gridspec(2, height_ratios=[map_height, 6.2])
     top, bottom = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
     positions = sorted({row.position or 0 for scan in scans for row in scan})
     names = [scan.matrix.name for scan in scans]
     grids = {quantity: _grid(scans, positions, quantity) for quantity in ("alpha", "x_min")}
-    _map(top, grids["alpha"], names, positions, scans[0].unit)
+    _maps(top, grids["alpha"], kinds, positions, scans[0].unit)
 
     chosen = list(
         dict.fromkeys(
@@ -54,7 +58,7 @@ def survey_figure(scans: Sequence[ScanResult], default: str | None = None) -> Fi
         _curves(column[2], centres, deviation, labels, f"deviation of {symbol}")
         style.log_y(column[0], grid)
         style.log_y(column[1], mean)
-        style.position_axis(column[2], scans[0].unit)
+        style.position_axis(column[2], scans[0].unit, x)
     bottom.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return figure
 
@@ -74,20 +78,52 @@ def _grouped(grid: Floats, size: int) -> tuple[Floats, Floats]:
     return means.filled(np.nan), deviations.filled(np.nan)
 
 
-def _map(part: SubFigure, alpha: Floats, names: list[str], positions: list[int], unit: str) -> None:
-    axes = part.subplots()
-    known = alpha[np.isfinite(alpha)]
-    low, high = np.quantile(known, [0.02, 0.95]) if len(known) else (1, 6)
-    image = axes.imshow(
-        alpha, "cividis", aspect="auto", interpolation="nearest", vmin=low, vmax=high
-    )
-    part.colorbar(image, ax=axes, label="α (white: no fit)", extend="both")
-    rows = range(0, len(names), math.ceil(len(names) / LABELLED_ROWS))
-    axes.set_yticks(rows, [literal(names[row], 30) for row in rows], fontsize=7)
-    columns = ticker.MaxNLocator(8, integer=True).tick_values(0, len(positions) - 1)
-    shown = sorted({int(column) for column in columns if 0 <= column < len(positions)})
-    axes.set_xticks(shown, [str(positions[column]) for column in shown])
-    axes.set(xlabel=unit, ylabel="matrix")
+def _by_layer(scans: Sequence[ScanResult]) -> dict[str, dict[int, int]]:
+    """For each kind of matrix, such as en.*.s.a.v, the index of each layer's scan."""
+    kinds: dict[str, dict[int, int]] = defaultdict(dict)
+    for index, scan in enumerate(scans):
+        name = scan.matrix.name
+        layer = int(name.split(".")[1]) if NAME.fullmatch(name) else layer_of(scan.matrix.key)
+        kinds[re.sub(rf"(?<![a-z\d]){layer}(?!\d)", "*", name, count=1)][layer or 0] = index
+
+    def order(kind: str) -> tuple[bool, bool, str, int]:
+        return kind[:2] != "en", ".s." not in kind, kind[:-1], "qkvo".find(kind[-1])
+
+    return {kind: kinds[kind] for kind in sorted(list(kinds)[:MOST_KINDS], key=order)}
+
+
+def _maps(
+    part: SubFigure,
+    alpha: Floats,
+    kinds: dict[str, dict[int, int]],
+    positions: list[int],
+    unit: str,
+) -> None:
+    """α by layer and time. A column reaches halfway to the checkpoints beside it."""
+    grid = part.subplots(math.ceil(len(kinds) / ACROSS), min(ACROSS, len(kinds)), squeeze=False)
+    low, high = np.nanquantile(alpha, [0.02, 0.95])
+    for axes, (kind, indices) in zip(grid.flat, kinds.items(), strict=False):
+        layers = range(min(indices), max(indices) + 1) if len(indices) > 1 else list(indices)
+        values = [alpha[indices[n]] if n in indices else np.nan * alpha[0] for n in layers]
+        style.position_axis(axes, unit, positions)
+        x = _edges(axes, floats(positions))
+        y = np.arange(len(layers) + 1) + layers[0] - 0.5
+        image = axes.pcolormesh(x, y, values, cmap="cividis", vmin=low, vmax=high, rasterized=True)
+        axes.set(title=literal(kind, 28), xlim=(x[0], x[-1]))
+        axes.yaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, min_n_ticks=1))
+    for axes in grid[:, 0]:
+        axes.set_ylabel("layer")
+    for unused in grid.flat[len(kinds) :]:
+        unused.remove()
+    part.colorbar(image, ax=part.axes, label="α (white: no fit)", extend="both")
+
+
+def _edges(axes: Axes, positions: Floats) -> Floats:
+    scale = axes.xaxis.get_transform()
+    x = scale.transform(positions)
+    halves = np.diff(x) / 2 if len(x) > 1 else np.array([0.5])
+    edges = [x[0] - halves[0], *(x[:-1] + halves[: len(x) - 1]), x[-1] + halves[-1]]
+    return np.asarray(scale.inverted().transform(np.array(edges)))
 
 
 def _curves(axes: Axes, x: Floats, grid: Floats, labels: dict[int, str], name: str) -> None:
