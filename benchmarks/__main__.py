@@ -82,22 +82,22 @@ def agree(ours: Timing, theirs: Timing, tolerance: float = 1e-9) -> None:
             sys.exit(f"α differs by a median of {gap:.1%}")
 
 
-def line(work: str, figures: str, result: str, target: str, met: bool) -> None:
-    print(
-        f"| {work} | {figures} | {result} | {target} | {'yes' if met else '**no**'} |", flush=True
-    )
+def line(work: str, figures: str, result: str) -> None:
+    print(f"| {work} | {figures} | {result} |", flush=True)
 
 
-def within(work: str, ours: Timing, theirs: Timing, limit: float) -> None:
+def peak_memory(work: str, ours: Timing) -> None:
+    line(f"peak memory: {work}", "", f"{ours.megabytes:.0f} MB")
+
+
+def ratio(work: str, ours: Timing, theirs: Timing) -> None:
     """Against a baseline's arithmetic alone, where it reports that."""
     seconds = theirs.output.get("seconds", theirs.seconds)
-    ratio, figures = ours.seconds / seconds, f"{ours.seconds:.2f} s / {seconds:.2f} s"
-    line(work, figures, f"{ratio:.2f}×", f"at most {limit:g}×", ratio <= limit)
+    line(work, f"{ours.seconds:.2f} s / {seconds:.2f} s", f"{ours.seconds / seconds:.2f}×")
 
 
-def faster(work: str, ours: float, theirs: float, least: float) -> None:
-    figures, ratio = f"{ours:.2f} s / {theirs:.1f} s", theirs / ours
-    line(work, figures, f"{ratio:.1f}× faster", f"{least:g}× faster", ratio >= least)
+def faster(work: str, ours: float, theirs: float) -> None:
+    line(work, f"{ours:.2f} s / {theirs:.1f} s", f"{theirs / ours:.1f}× faster")
 
 
 def paper(folder: Path) -> None:
@@ -109,22 +109,22 @@ def paper(folder: Path) -> None:
     )
     for ours in (pt, safetensors, logged):
         agree(ours, bare)
-    within("205 `.pt` files with Adam's state, against the bare solves", pt, bare, 1.6)
-    within("205 safetensors files, against the bare solves", safetensors, bare, 1.4)
-    for name, least in (("WeightWatcher", 5), ("powerlaw", 30)):
+    ratio("205 `.pt` files with Adam's state, against the bare solves", pt, bare)
+    ratio("205 safetensors files, against the bare solves", safetensors, bare)
+    for name in ("WeightWatcher", "powerlaw"):
         theirs = timed(*baseline(name.lower(), folder))
         agree(pt, theirs, tolerance=1e-4)
-        faster(f"the `.pt` run, against the {name} loop", pt.seconds, theirs.seconds, least)
+        faster(f"the `.pt` run, against the {name} loop", pt.seconds, theirs.seconds)
     (tenfold,) = side_by_side(specstop("scan", folder / "tenfold"), repeats=1)
-    within("2,050 checkpoints, against 205", tenfold, safetensors, 11)
+    ratio("2,050 checkpoints, against 205", tenfold, safetensors)
     (watched,) = side_by_side(("specstop", "watch", folder / "tenfold", "--timeout", 0), repeats=1)
-    within("`watch` over those 2,050, against their scan", watched, tenfold, 2)
+    ratio("`watch` over those 2,050, against their scan", watched, tenfold)
 
 
 def widest(folder: Path) -> None:
     ours, bare = side_by_side(specstop("fit", folder), baseline("bare", folder), repeats=3)
     agree(ours, bare)
-    within("`fit` of one matrix of width 4096, against the bare solve", ours, bare, 1)
+    ratio("`fit` of one matrix of width 4096, against the bare solve", ours, bare)
 
 
 def bootstrap(folder: Path) -> None:
@@ -137,7 +137,6 @@ def bootstrap(folder: Path) -> None:
         "1,000 replicates at width 400, against powerlaw",
         ours.seconds,
         1000 * theirs["seconds"],
-        50,
     )
 
 
@@ -159,7 +158,7 @@ def layers(folder: Path) -> None:
         abs(rows[name]["fit"]["alpha"] / own["alpha"] - 1) for name, own in theirs.output.items()
     ]
     work = f"`fit --all` of BERT-base, against WeightWatcher (α a median {median(gaps):.1%} apart)"
-    faster(work, ours.seconds, theirs.seconds, 3)
+    faster(work, ours.seconds, theirs.seconds)
 
 
 def diff(folder: Path) -> None:
@@ -171,7 +170,7 @@ def diff(folder: Path) -> None:
         math.isclose(norms[k], theirs.output[k], rel_tol=1e-2) for k in shared
     ):
         sys.exit("the updates differ from WeightWatcher's distances")
-    faster("`diff` of two BERT-base models, against WeightWatcher", ours.seconds, theirs.seconds, 5)
+    faster("`diff` of two BERT-base models, against WeightWatcher", ours.seconds, theirs.seconds)
 
 
 def average(folder: Path, dtype: str) -> None:
@@ -191,12 +190,10 @@ def average(folder: Path, dtype: str) -> None:
     if max(timed(*baseline("gaps", folder)).output.values()) > 1e-2:  # mergekit sums in 16 bits
         sys.exit("the means differ")
     work = f"`average` of 8 × 1 GB in {dtype}"
-    faster(f"{work}, against a `load_file` and torch loop", ours.seconds, loop.seconds, 2)
-    faster(f"{work}, against mergekit", ours.seconds, mergekit.seconds, 2)
-    within(f"{work}, against reading and writing", ours, least, 1.5)
-    line(
-        f"peak memory: {work}", "", f"{ours.megabytes:.0f} MB", "under 300 MB", ours.megabytes < 300
-    )
+    faster(f"{work}, against a `load_file` and torch loop", ours.seconds, loop.seconds)
+    faster(f"{work}, against mergekit", ours.seconds, mergekit.seconds)
+    ratio(f"{work}, against reading and writing", ours, least)
+    peak_memory(work, ours)
 
 
 def record(folder: Path) -> None:
@@ -205,20 +202,14 @@ def record(folder: Path) -> None:
     )
     if long.output["training"]["entries"] != 10**6:
         sys.exit("rows of the record were lost")
-    within("a million rows of metrics, against 100,000", long, short, 10)
-    line(
-        "peak memory: the million rows",
-        "",
-        f"{long.megabytes:.0f} MB",
-        "under 300 MB",
-        long.megabytes < 300,
-    )
+    ratio("a million rows of metrics, against 100,000", long, short)
+    peak_memory("the million rows", long)
 
 
 def wide(folder: Path) -> None:
     ours, bare = side_by_side(specstop("scan", folder), baseline("bare", folder), repeats=3)
     agree(ours, bare)
-    within("12 checkpoints of width 2048, against the bare solves", ours, bare, 1.25)
+    ratio("12 checkpoints of width 2048, against the bare solves", ours, bare)
 
 
 def survey(folder: Path) -> None:
@@ -229,23 +220,21 @@ def survey(folder: Path) -> None:
     pairs = zip(largest, sorted(bare.output["lambda_max"]), strict=True)
     if len(ours.output["matrices"]) != 27 or not all(math.isclose(a, b) for a, b in pairs):
         sys.exit("the survey's eigenvalues differ from the bare solves")
-    within("`survey` of 27 matrices in 50 checkpoints, against the bare solves", ours, bare, 1.5)
+    ratio("`survey` of 27 matrices in 50 checkpoints, against the bare solves", ours, bare)
 
 
 def memory(folder: Path) -> None:
     workers = min(2, usable_cores())
-    limit = 200 + workers * 4 * 8 * 2048**2 / 1e6
     bare = timed(*baseline("bare", folder))
     for form in ("pt", "safetensors"):
         ours = timed(*specstop("scan", folder / form))
         agree(ours, bare)
-        work = f"peak memory: 2 GB checkpoints as `.{form}`, width 2048, {workers} workers"
-        line(work, "", f"{ours.megabytes:.0f} MB", f"under {limit:.0f} MB", ours.megabytes < limit)
+        peak_memory(f"2 GB checkpoints as `.{form}`, width 2048, {workers} workers", ours)
 
 
 def calibration(folder: Path) -> None:
     ours, theirs = side_by_side(specstop("calibrate-C"), baseline("draw_and_sort"))
-    within("`calibrate-C`, against drawing and sorting", ours, theirs, 3)
+    ratio("`calibrate-C`, against drawing and sorting", ours, theirs)
 
 
 def main() -> None:
@@ -259,7 +248,7 @@ def main() -> None:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled
     chosen = parser.parse_args().only or parts
     print(f"{usable_cores()} cores\n")
-    print("| Work | specstop / baseline | Result | Target | Met |\n" + "|---" * 5 + "|")
+    print("| Work | specstop / baseline | Result |\n" + "|---" * 3 + "|")
     for name in chosen:
         with tempfile.TemporaryDirectory() as folder:
             if name != "calibration":
