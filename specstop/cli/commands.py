@@ -27,7 +27,8 @@ several_runs = click.argument("runs", metavar="RUN...", nargs=-1, required=True)
 def scan(run: str, every_row: bool, check: bool, **given: Any) -> None:
     """Print the training phases of RUN and the checkpoint at which to stop.
 
-    RUN is a folder of checkpoints, an fsspec URL or a spectrum log.
+    RUN is a folder of checkpoints, a URL, hf://OWNER/NAME@PATTERN for revisions on the Hub, or a
+    spectrum log.
     """
     use = Invocation(given)
     found: Any = use.call(

@@ -26,7 +26,7 @@ from specstop.read.request import Request
 from specstop.read.weights.loading import IS_A_MEAN, with_path
 from specstop.rules.replay import Replay
 from specstop.run.clock import EPSILON, arrange
-from specstop.run.order import RepeatError
+from specstop.run.repeats import RepeatError
 from specstop.run.run import Needs, Run, Save
 from specstop.version import __version__
 

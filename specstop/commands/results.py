@@ -236,7 +236,10 @@ class ScanResult(FitResult):
                 self.training.curve,
                 1 if self.unit == "epoch" else times[-1] / 50,
             )
-        stops = {"verdict": self.verdict.position, "peak": self.peak and self.peak.position}
+        stops = {
+            "verdict": self.verdict.position,
+            "peak": self.peak.position if self.peak else None,
+        }
         return [
             AgainstFinal(stop, position, name, *ends, ends[0] / ends[1] - 1)
             for stop, position in stops.items()

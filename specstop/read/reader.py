@@ -1,10 +1,12 @@
 """The one way from a path, or a torch module, to a Run."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
-from typing import cast
+from typing import TypeVar, cast
 
 from specstop.errors import CheckpointError, MatrixError, MetricsError, SpecstopError
 from specstop.hints import flag, joined, say
@@ -27,7 +29,11 @@ from specstop.read.weights.loading import with_path
 from specstop.read.weights.lora import AdapterError
 from specstop.run.clock import Clock
 from specstop.run.metric import Metric, Series
+from specstop.run.reading import Spectrum
+from specstop.run.repeats import repeats_among
 from specstop.run.run import Run, Save
+
+Dated = TypeVar("Dated", Save, Spectrum)
 
 
 class Reader:
@@ -80,14 +86,20 @@ class Reader:
             raise next(iter(unread.values()))
         every = 1 if source.thinned else self.request.every
         ordered = sorted(ledgers.values(), key=lambda ledger: len(ledger.spectra))
-        saves = {save.time: save for ledger in ordered[::-1] for save in ledger.saves[::every]}
+        repeats = repeats_among(ledger.saves for ledger in ordered)
+
+        def taken(found: Sequence[Dated]) -> list[Dated]:
+            return [each for each in found[::every] if each.time not in repeats]
+
+        saves = {save.time: save for ledger in ordered[::-1] for save in taken(ledger.saves)}
+        skipped = chain(*(ledger.failed for ledger in ordered), *repeats.values())
         notes = (note for ledger in ordered for note in ledger.warnings)
         return Run(
             str(source.listing.root if source.listing else self.location),
             ordered[-1].clock,
             tuple(saves[time] for time in sorted(saves)),
-            spectra={t: tuple(ledger.spectra[::every]) for t, ledger in ledgers.items() if t},
-            skipped=tuple(reading for ledger in ordered for reading in ledger.failed),
+            spectra={t: tuple(taken(ledger.spectra)) for t, ledger in ledgers.items() if t},
+            skipped=tuple(skipped),
             unread={target: error for target, error in unread.items() if target},
             warnings=tuple(dict.fromkeys([*source.log.warnings, *notes, *source.notes])),
         )

@@ -74,12 +74,11 @@ def _nearest(decision: Decision, timeline: Timeline) -> tuple[Save, tuple[str, .
         return Save(round(wanted)), ()
     keep = nearest(saves, wanted, end)
     first_choice = nearest(timeline.saves or saves, wanted, end)
-    if keep.time > end + EPSILON:
+    settled = decision.stops or decision.label
+    if keep.time > end + EPSILON or (settled and keep is saves[0] and keep.time > 1.25 * wanted):
         remark = "No checkpoint from before then is on disk, and this is the earliest."
         return keep, (f"The one to keep is near {timeline.clock.label(wanted)}. {remark}",)
-    if (decision.stops or decision.label) and abs(first_choice.time - wanted) < abs(
-        keep.time - wanted
-    ) - EPSILON:
+    if settled and abs(first_choice.time - wanted) < abs(keep.time - wanted) - EPSILON:
         label = timeline.clock.label(first_choice.time)
         return keep, (f"The first choice, {label}, is not on disk. This is the nearest that is.",)
     return keep, ()

@@ -7,7 +7,7 @@ from specstop.errors import MatrixError
 from specstop.options import Settings
 from specstop.run import restarts
 from specstop.run.clock import Clock, Position, arrange
-from specstop.run.order import Ordered, in_order, without_repeats
+from specstop.run.order import Ordered, in_order
 from specstop.run.reading import FAILURE, Reading, ReadingKey, Spectrum
 from specstop.run.run import Save
 from specstop.spectral.tail import TailFit, fit_tail
@@ -146,8 +146,6 @@ class Ledger:
         except MatrixError as error:
             self.error, unit, placed, warnings = error, self.unit, [], []
         self.unit, self.warnings = unit if placed else self.unit, notes + warnings
-        placed, repeats = without_repeats(placed)
-        self.failed += repeats
         self._place(placed)
 
     def _follow_restarts(self, files: Mapping[str, str]) -> None:

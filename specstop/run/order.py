@@ -1,19 +1,11 @@
 """Snapshots in the order of their run, each checkpoint once."""
 
-from dataclasses import replace
-
-import numpy as np
-
-from specstop.errors import CheckpointError, MatrixError, RunError
+from specstop.errors import MatrixError, RunError
 from specstop.hints import flag, say
 from specstop.run.clock import Position, arrange
 from specstop.run.reading import Reading
 
 Ordered = list[tuple[Position, Reading]]
-
-
-class RepeatError(CheckpointError):
-    """A checkpoint is a copy of a later one."""
 
 
 def in_order(readings: list[Reading]) -> tuple[str, Ordered, list[str]]:
@@ -84,29 +76,3 @@ def _check_shapes(readings: list[Reading]) -> None:
                 f"to {matrix.shape} in {path}.",
                 say("these are different models: pick one run with {}.", flag("glob")),
             )
-
-
-def without_repeats(placed: Ordered) -> tuple[Ordered, list[Reading]]:
-    """A training never returns to the same weights, so the earlier of two is misplaced."""
-    kept: Ordered = []
-    repeats, later = [], dict[bytes, Reading]()
-    for at, reading in reversed(placed):
-        values = reading.eigenvalues if reading.target else reading.sample
-        twin = reading if values is None else later.setdefault(_digest(values), reading)
-        if reading.same_weights(twin) and twin is not reading and _has_moved(twin, kept[-1][1]):
-            error = RepeatError(f"has the same weights as the later {twin.path or 'checkpoint'}.")
-            repeats.append(replace(reading, error=error))
-        else:
-            kept.append((at, reading))
-    return kept[::-1], repeats[::-1]
-
-
-def _digest(values: np.ndarray) -> bytes:
-    return np.array([values.max(), values.sum()], np.float32).tobytes()
-
-
-def _has_moved(first: Reading, second: Reading) -> bool:
-    """In 16 bits, a few sampled weights can flip and flip back."""
-    if first.target or first.sample is None or second.sample is None:
-        return not first.same_weights(second)
-    return bool(np.mean(first.sample != second.sample) > 0.25)

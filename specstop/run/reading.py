@@ -62,6 +62,12 @@ class Reading:
     def not_finite(self) -> bool:
         return self.error is not None and NOT_FINITE in self.error.message
 
+    @cached_property
+    def digest(self) -> bytes:
+        """The same for the same weights, however the solver rounded."""
+        values = self.sample if self.eigenvalues is None else self.eigenvalues.sum()
+        return np.asarray(values, np.float32).tobytes()
+
     def same_weights(self, other: "Reading") -> bool:
         ours, theirs = (each.eigenvalues if each.target else each.sample for each in (self, other))
         if ours is None or theirs is None or ours.shape != theirs.shape:

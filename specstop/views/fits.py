@@ -35,7 +35,7 @@ def _layers(results: Sequence[FitResult]) -> list[str]:
         "and above 6 under-trained. One is given only if the whole 95% interval agrees, and that "
         "allows for the choice of x_min.",
     ]
-    if any(last.other_tail for result in results if (last := result[-1].fit)):
+    if any(own.other_tail for result in results if (own := result[-1].fit)):
         notes.append("A * marks an ambiguous fit: another tail, with another α, is about as good.")
     if frozen:
         notes.append(f"{frozen} of {len(results)} are frozen: the training left them as they were.")

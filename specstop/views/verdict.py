@@ -15,7 +15,7 @@ from specstop.views.machine import Document, attributes_of
 from specstop.views.text import number, percent, safe, signed, span, wrap
 
 LIMITS_OF_TRUST = (
-    "Where the run has a validation metric, the default rule keeps that metric's best checkpoint.",
+    "Where the run has a validation metric, the default rule stops by it and keeps its best.",
     "Memorising shows only after two epochs, in a loss that is logged several times an epoch. "
     "A model can overfit without that sign, and can go on improving with it.",
     "A stop from the spectrum alone marks a plateau, not overfitting.",

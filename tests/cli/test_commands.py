@@ -90,7 +90,7 @@ def test_205_checkpoints_fit_one_screen(tmp_path, command, monkeypatch):
     lines = command("scan").stdout.splitlines()
     assert len(lines) <= 28 and max(map(len, lines)) <= 80
     assert "not overfitting" in " ".join(" ".join(lines).split())
-    assert len(command("scan", "--all").stdout.splitlines()) == len(lines) + 207
+    assert len(command("scan", "--all").stdout.splitlines()) == len(lines) + 210
 
 
 def test_check_turns_the_verdict_into_the_exit_status(planted, command):
@@ -173,7 +173,10 @@ def test_help_has_an_example_and_the_docs_have_every_option(name, command, sampl
 
 @pytest.mark.parametrize(
     ("words", "unwanted"),
-    [(["--help"], {"numpy", "scipy"}), (["scan", "{}"], {"torch", "scipy", "matplotlib", "rich"})],
+    [
+        (["--help"], {"numpy", "scipy"}),
+        (["scan", "{}"], {"torch", "scipy", "matplotlib", "huggingface_hub", "h5py"}),
+    ],
 )
 def test_heavy_packages_load_only_where_needed(words, unwanted, planted):
     line = [
@@ -196,7 +199,7 @@ def test_a_run_with_a_record_and_no_weights(tmp_path, command):
         command("scan", run, "--json", "--no-validation", "--plot", tmp_path / "f.png").stdout
     )
     assert (found["checkpoints"], found["matrix"], found["unit"]) == ([], None, "step")
-    assert (found["verdict"]["position"], found["verdict"]["path"]) == (400, None)
+    assert (found["verdict"]["position"], found["verdict"]["path"]) == (450, None)
     figure = found["verdict"]["figure"]
     rows = csv.DictReader(command("scan", run, "--csv").stdout.splitlines())
     assert (figure["value"], figure["limit"]) in [

@@ -104,7 +104,7 @@ def test_with_checkpoints_it_stops_at_one_and_names_one(tmp_path):
     for epoch in range(1, 8):
         (tmp_path / f"epoch_{epoch}.safetensors").unlink()
     verdict = specstop.scan(tmp_path, rule="loss").verdict
-    assert (verdict.position, verdict.known_at) == (8, 8) and "epoch 5" in verdict.cautions[0]
+    assert (verdict.position, verdict.known_at) == (8, 8) and "epoch 6" in verdict.cautions[0]
 
 
 def test_a_figure_never_reads_as_its_limit():

@@ -52,7 +52,7 @@ def test_the_scan_figure_draws_the_results_numbers(sample):
         result.verdict.position,
         result.peak.position,
     )
-    for axes, verdict in ((drop, result.verdict), (movement, result.evidence["window"])):
+    for axes, verdict in ((drop, result.evidence["loss"]), (movement, result.evidence["window"])):
         drawn = zip(*(line.get_ydata() / 100 for line in axes.lines[:2]), strict=True)
         assert pytest.approx((verdict.figure.value, verdict.figure.limit)) in list(drawn)
     assert (loss.get_ylabel(), len(alpha.patches)) == ("loss", 3)

@@ -31,9 +31,8 @@ def compare_figure(runs: Sequence[ScanResult]) -> Figure:
         return style.only_remark("These runs have no fit and no loss to draw.")
     heights = [0.6 + 2 * math.ceil(len(labels) / 2), *([1.9] if fitted else [])]
     figure = Figure(figsize=(7.6, sum(heights)))
-    top, *bottom = map(
-        figure.add_subfigure, figure.add_gridspec(len(heights), height_ratios=heights)
-    )
+    parts = figure.add_gridspec(len(heights), height_ratios=heights)
+    top, *bottom = (figure.add_subfigure(parts[at]) for at in range(len(heights)))
     grid = top.subplots(math.ceil(len(labels) / 2), min(2, len(labels)), sharex=True, squeeze=False)
     panels = dict(zip(labels, grid.flat, strict=False))
     for unused in grid.flat[len(labels) :]:
@@ -57,8 +56,8 @@ def compare_figure(runs: Sequence[ScanResult]) -> Figure:
         handles.append(Line2D([], [], ls=":", color=style.BLACK, label="recommended stop"))
     top.legend(handles=handles, loc="outside upper center", ncols=min(4, len(handles)))
     if fitted:
-        style.alpha_axis(panels[ALPHA], floats(row.fit and row.fit.alpha for row in rows))
-        style.log_y(panels[X_MIN], floats(row.fit and row.fit.x_min for row in rows))
+        style.alpha_axis(panels[ALPHA], floats(row.fit.alpha if row.fit else None for row in rows))
+        style.log_y(panels[X_MIN], floats(row.fit.x_min if row.fit else None for row in rows))
         _histograms(bottom[0], runs, names)
     return figure
 
@@ -94,7 +93,10 @@ def _overlay(panels: dict[str, Axes], result: ScanResult, colour: str, one_unit:
             line(panels[label], x, floats(getattr(row.fit, name, None) for row in result), colour)
     if INDICATOR in panels:
         line(
-            panels[INDICATOR], x, floats(r.indicator and r.indicator.value for r in result), colour
+            panels[INDICATOR],
+            x,
+            floats(r.indicator.value if r.indicator else None for r in result),
+            colour,
         )
     for dashes, (times, values) in curves.items():
         panels[LOSS].plot(times * scale, values, color=colour, linestyle=dashes, lw=1)

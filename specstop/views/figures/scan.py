@@ -101,7 +101,9 @@ def _alpha(axes: Axes, x: Floats, result: ScanResult) -> None:
 
 
 def _x_min(axes: Axes, x: Floats, result: ScanResult) -> None:
-    line(axes, x, values := floats(row.fit and row.fit.x_min for row in result), style.BLUE)
+    line(
+        axes, x, values := floats(row.fit.x_min if row.fit else None for row in result), style.BLUE
+    )
     style.log_y(axes, values)
     axes.set_ylabel(r"$x_\min$")
     axes.set_title(literal(result.matrix.name), pad=2)
@@ -109,8 +111,15 @@ def _x_min(axes: Axes, x: Floats, result: ScanResult) -> None:
 
 def _distance(axes: Axes, x: Floats, result: ScanResult) -> None:
     found = [row.indicator for row in result]
-    line(axes, x, floats(i and i.ks for i in found), style.BLUE, label="measured")
-    line(axes, x, floats(i and i.threshold for i in found), style.RED, ls="--", label="allowed")
+    line(axes, x, floats(i.ks if i else None for i in found), style.BLUE, label="measured")
+    line(
+        axes,
+        x,
+        floats(i.threshold if i else None for i in found),
+        style.RED,
+        ls="--",
+        label="allowed",
+    )
     axes.set_ylabel("KS distance")
     axes.set_title(rf"at $x_\min$ = {result.settings.x_min:.3g}", pad=2)
     axes.legend(**LEGEND_ABOVE)
@@ -118,7 +127,12 @@ def _distance(axes: Axes, x: Floats, result: ScanResult) -> None:
 
 def _indicator(axes: Axes, x: Floats, result: ScanResult) -> None:
     axes.axhline(0, color=style.GREY, linewidth=0.6)
-    line(axes, x, floats(row.indicator and row.indicator.value for row in result), style.BLUE)
+    line(
+        axes,
+        x,
+        floats(row.indicator.value if row.indicator else None for row in result),
+        style.BLUE,
+    )
     axes.set_ylabel("indicator")
 
 

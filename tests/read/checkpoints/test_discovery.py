@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -210,3 +211,21 @@ def test_a_shape_that_changes_is_an_error(tmp_path):
     torch.save({V: torch.eye(5)}, tmp_path / "epoch_2.pt")
     with pytest.raises(MatrixError, match=r"\(4, 4\) in epoch_1.pt to \(5, 5\) in epoch_2.pt"):
         specstop.scan(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("seeds", "frozen_k", "kept"),
+    [
+        ([1, 9, 3, 4, 9], True, [1, 3, 4, 5]),
+        ([1, 9, 3, 4, 9], False, [1, 2, 3, 4, 5]),  # another matrix shows that it is no copy
+        ([1, 2, 3, 1, 2, 3], True, [1, 2, 3, 4, 5, 6]),  # the same training, run again
+    ],
+)
+def test_only_a_copy_of_a_later_checkpoint_is_skipped(tmp_path, seeds, frozen_k, kept):
+    for epoch, seed in enumerate(seeds, 1):
+        v, k = (
+            np.random.default_rng(s).normal(size=(32, 32)) for s in (seed, 0 if frozen_k else epoch)
+        )
+        save_file({V: v, V.replace("v_proj", "k_proj"): k}, tmp_path / f"epoch_{epoch}.safetensors")
+    for result in specstop.fit(tmp_path, "*"):
+        assert [row.position for row in result] == kept
