@@ -26,9 +26,10 @@ def test_each_example_runs_and_prints_a_verdict(name, sample, tmp_path, monkeypa
     ) == [VERDICTS[name]]
 
 
-@pytest.mark.parametrize("name", ["scan", "average"])
-def test_the_readme_shows_real_output(name, command, sample, tmp_path, monkeypatch):
-    shutil.copytree(sample, tmp_path / sample.name)
-    monkeypatch.chdir(tmp_path)
-    shown = re.search(rf"\$ specstop ({name} .*?)\n(.*?)```", README.read_text(), re.DOTALL)
-    assert command(*shown[1].split()).stdout == shown[2]
+@pytest.mark.parametrize(
+    ("line", "shown"), re.findall(r"(?ms)^\$ specstop (.*?)\n(.*?)(?=^\$|^```)", README.read_text())
+)
+def test_the_readme_shows_real_output(line, shown, command, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    printed = command(*line.split()).stdout
+    assert printed.startswith(shown[:-2]) if shown.endswith("…\n") else printed == shown

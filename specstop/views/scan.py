@@ -95,8 +95,7 @@ def against_final(result: ScanResult) -> list[str]:
     settled = result.verdict.should_stop or result.verdict.label or result.finished
     found = [e for e in result.against_final if e.above and (settled or e.stop == "peak")]
     changes = {
-        f"{percent(abs(each.above), 1)} {'higher' if each.above > 0 else 'lower'} at "
-        f"{result.unit} {each.position}": each
+        f"{_higher_or_lower(each.above)} at {result.unit} {each.position}": each
         for each in found
         if each.loss == found[0].loss
     }
@@ -104,6 +103,11 @@ def against_final(result: ScanResult) -> list[str]:
         f"Against its final {number(first.final, 4)}, the {first.loss} is {' and '.join(changes)}."
         for first in found[:1]
     ]
+
+
+def _higher_or_lower(share: float) -> str:
+    direction = "higher" if share > 0 else "lower"
+    return f"{percent(abs(share), 1)} {direction}" if round(share, 3) else "the same"
 
 
 def checkpoint_table(result: ScanResult) -> Grid:

@@ -1,7 +1,6 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -224,7 +223,8 @@ def test_a_shape_that_changes_is_an_error(tmp_path):
 def test_only_a_copy_of_a_later_checkpoint_is_skipped(tmp_path, seeds, frozen_k, kept):
     for epoch, seed in enumerate(seeds, 1):
         v, k = (
-            np.random.default_rng(s).normal(size=(32, 32)) for s in (seed, 0 if frozen_k else epoch)
+            torch.randn(32, 32, generator=torch.Generator().manual_seed(s))
+            for s in (seed, 0 if frozen_k else epoch)
         )
         save_file({V: v, V.replace("v_proj", "k_proj"): k}, tmp_path / f"epoch_{epoch}.safetensors")
     for result in specstop.fit(tmp_path, "*"):
