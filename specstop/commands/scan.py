@@ -141,7 +141,7 @@ def scan_result(head: FitResult, replay: Replay) -> ScanResult:
 def _worth_averaging(replay: Replay, verdict: Verdict) -> bool:
     """At the end of a run, where the span rests on some evidence and has several checkpoints."""
     run = replay.timeline.run
-    if not (run.on_disk and (verdict.should_stop or run.record.finished)):
+    if not (run.on_disk and run.can_be_averaged and (verdict.should_stop or run.record.finished)):
         return False
     span = choose_span(replay, times := [save.time for save in run.on_disk])
     return span.rests_on != "nothing" and len(members_of(span, times)) > 1

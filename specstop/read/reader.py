@@ -222,7 +222,11 @@ class Reader:
             time = run.clock.time_by_name(counters, run.record)
             if time is not None and not any(s.on_disk and s.time == time for s in saves):
                 saves.append(on_disk(Save(time, path)))
-        return replace(run, saves=tuple(sorted(saves, key=lambda save: save.time)))
+        return replace(
+            run,
+            saves=tuple(sorted(saves, key=lambda save: save.time)),
+            can_be_averaged=not all(saved.looks_read_only for saved in listing.candidates),
+        )
 
 
 def _source(path: PathLike | Module, request: Request, options: Options) -> Source:

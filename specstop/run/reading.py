@@ -66,7 +66,8 @@ class Reading:
     def digest(self) -> bytes:
         """The same for the same weights, however the solver rounded."""
         values = self.sample if self.eigenvalues is None else self.eigenvalues.sum()
-        return np.asarray(values, np.float32).tobytes()
+        with np.errstate(over="ignore"):
+            return np.asarray(values, np.float32).tobytes()
 
     def same_weights(self, other: "Reading") -> bool:
         ours, theirs = (each.eigenvalues if each.target else each.sample for each in (self, other))

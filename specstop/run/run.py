@@ -50,6 +50,7 @@ class Run:
     metric: Metric | None = None
     spectra: Mapping[Target, tuple[Spectrum, ...]] = field(default_factory=dict)
     curves: Mapping[str, Series] = field(default_factory=dict)  # to draw beside the metric
+    can_be_averaged: bool = True  # as far as the format of its checkpoints goes
     skipped: tuple[Reading, ...] = ()  # each with its error
     unread: Mapping[Target, SpecstopError] = field(default_factory=dict)  # at no checkpoint
     warnings: tuple[str, ...] = ()

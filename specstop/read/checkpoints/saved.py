@@ -81,6 +81,13 @@ class SavedCheckpoint:
     def numbered(self) -> bool:
         return bool(self.counters) and not self.spare
 
+    @property
+    def looks_read_only(self) -> bool:
+        """Whether its name is that of a format that `average` refuses."""
+        name = self.weights.name if self.weights else ""
+        known = FOREIGN.search(name) or FLAX_CHECKPOINT.fullmatch(name) or name.endswith(".npz")
+        return bool(known) or name in (DISTRIBUTED_INDEX, ORBAX_INDEX)
+
     def absolute(self) -> "SavedCheckpoint":
         sides = tuple(file.absolute() for file in self.side_files)
         return replace(self, weights=self.weights and self.weights.absolute(), side_files=sides)

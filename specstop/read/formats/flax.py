@@ -12,9 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from specstop.errors import import_extra
 from specstop.read.formats.arrays import dense
-from specstop.read.formats.tensor import CODES, Tensor, Window, in_memory, sizes, unreadable
+from specstop.read.formats.tensor import (
+    CODES,
+    Tensor,
+    Window,
+    in_memory,
+    library,
+    sizes,
+    unreadable,
+)
 from specstop.read.limits import NESTING, LimitError
 
 START = re.compile(rb"([\x81-\x8f]|\xde..|\xdf....)[\xa1-\xbf\xd9]", re.DOTALL)  # a map, a key
@@ -40,7 +47,7 @@ def _leaves(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Tensor]]:
 
 
 def _unpacker(file: Window, at: int) -> Any:
-    msgpack = import_extra("msgpack", "jax", "a Flax checkpoint")
+    msgpack = library("msgpack", "jax", "a Flax checkpoint")
     return msgpack.Unpacker(file.part(at, file.size - at), read_size=256, strict_map_key=False)
 
 

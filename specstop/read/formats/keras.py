@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from specstop.errors import import_extra
 from specstop.read.formats.archive import Archive
 from specstop.read.formats.arrays import indexed
-from specstop.read.formats.tensor import CODES, Files, Tensor, Window, unreadable
+from specstop.read.formats.tensor import CODES, Files, Tensor, Window, library, unreadable
 from specstop.read.storage import Location
 
 HDF5 = b"\x89HDF\r\n\x1a\n"
@@ -35,7 +34,7 @@ def read_keras(file: Window) -> dict[str, Tensor]:
 
 @contextmanager
 def _open(location: Location) -> Iterator[Any]:
-    h5py = import_extra("h5py", "keras", "a Keras checkpoint")
+    h5py = library("h5py", "keras", "a Keras checkpoint")
     with closing(Files()) as files:
         file = files.window(location)
         weights = Archive(file).member(MEMBER) if file.read_at(0, 2) == b"PK" else file

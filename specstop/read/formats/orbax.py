@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from specstop.errors import CheckpointError, import_extra
+from specstop.errors import CheckpointError
 from specstop.read.formats.arrays import indexed
-from specstop.read.formats.tensor import LazyTensors, Tensor
+from specstop.read.formats.tensor import LazyTensors, Tensor, library
 from specstop.read.storage import Location, RemoteLocation
 
 ARRAYS = ("jax.Array", "np.ndarray", "scalar")
@@ -20,7 +20,7 @@ def read_orbax(metadata: Location) -> LazyTensors:
             "is an Orbax checkpoint, which specstop reads only from a disk.",
             "mount the store, or copy the run.",
         )
-    tensorstore = import_extra("tensorstore", "jax", "an Orbax checkpoint")
+    tensorstore = library("tensorstore", "jax", "an Orbax checkpoint")
     stated, folder = metadata.read_json(), os.path.abspath(metadata.parent.path)
     names = [
         ".".join(str(part["key"]) for part in entry["key_metadata"])

@@ -7,11 +7,12 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from specstop.errors import CheckpointError, SpecstopError
+from specstop.errors import CheckpointError, OptionError, SpecstopError, import_extra
 from specstop.read.limits import check_index_size
 from specstop.read.storage import Location, cause, remedy
 from specstop.spectral.spectrum import Floats, Shape
@@ -344,3 +345,11 @@ def parsing(kind: str) -> Iterator[None]:
         raise CheckpointError(
             f"is truncated or damaged as {kind} ({cause(error)[:120]}).", SAVE_AGAIN
         ) from error
+
+
+def library(module: str, extra: str, kind: str) -> ModuleType:
+    """A reader's optional dependency. Without it only this file fails, and not a run around it."""
+    try:
+        return import_extra(module, extra, f"is {kind}, and that")
+    except OptionError as error:
+        raise CheckpointError(error.message, error.hint) from None

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 
 import specstop
 from specstop.errors import CheckpointError, SpecstopError
-from tests.support.planted import losses, squared_singular_values, write_state
+from tests.support.planted import V, losses, squared_singular_values, write_state
 
 RUNS = {
     "orbax": "Orbax",
@@ -99,7 +99,7 @@ def test_neither_jax_nor_keras_is_imported_and_a_missing_extra_is_named(written)
         "sys.modules.update(jax=None, keras=None, flax=None, h5py=None)\n"
         "print(len(specstop.fit('orbax')), len(specstop.fit('flax_legacy')), flush=True)\n"
         "try: specstop.fit('keras_whole')\n"
-        "except specstop.OptionError as error: print(error.hint)"
+        "except specstop.CheckpointError as error: print(error.hint)"
     )
     done = subprocess.run([sys.executable, "-c", code], cwd=written, capture_output=True, text=True)
     assert done.stdout.startswith("3 3\n") and "[keras]" in done.stdout, done.stderr
@@ -156,3 +156,12 @@ def test_a_format_that_is_not_read_is_named(tmp_path, names, kind):
             with pytest.raises(SpecstopError, match=f"does not read: .*{kind}"):
                 function(path)
     assert kind in specstop.scan(write_state(tmp_path, losses())).warnings[-1]
+
+
+def test_scan_offers_no_mean_that_average_would_refuse(tmp_path, rng):
+    for suffix, offered in (("safetensors", True), ("npz", False)):
+        run = write_state(tmp_path / suffix, losses(drop=0.3, since=4))
+        for epoch in range(1, 9):
+            arrays, path = {V: rng.normal(size=(16, 16))}, run / f"epoch_{epoch}.{suffix}"
+            np.savez(path, **arrays) if suffix == "npz" else save_file(arrays, path)
+        assert specstop.scan(run, rule="loss").worth_averaging == offered
