@@ -9,6 +9,7 @@ from specstop.read.locating import locate
 from specstop.read.storage import cause
 
 FORMS = "give plain text, or JSON Lines with text, with messages, or with prompt and completion."
+JSON_SUFFIXES = ("json", "jsonl", "ndjson")
 Messages = list[dict[str, Any]]
 
 
@@ -30,9 +31,9 @@ def read_examples(path: PathLike) -> list[Example]:
         if "\0" in text or suffix in ("csv", "tsv", "parquet", "arrow"):
             raise ValueError("it is a table, or not text")
         lines = [(n, line) for n, line in enumerate(_lines(text), 1) if line.strip()]
-        if text.lstrip().startswith("[") and suffix == "json":
+        if text.lstrip().startswith("[") and suffix in JSON_SUFFIXES:
             found = [_example(n, row) for n, row in enumerate(json.loads(text), 1)]
-        elif suffix in ("json", "jsonl", "ndjson") or text.lstrip().startswith('{"'):
+        elif suffix in JSON_SUFFIXES or text.lstrip().startswith('{"'):
             found = [_example(n, _parsed(n, line)) for n, line in lines]
         else:
             found = [Example(n, text=line) for n, line in lines]
@@ -72,7 +73,9 @@ def _example(number: int, row: object) -> Example:
         return Example(number, messages=messages)
     if isinstance(own.get("text"), str):
         return Example(number, text=own["text"])
-    raise ValueError(f"line {number} has none of the known fields, but: {', '.join(own) or 'none'}")
+    raise ValueError(
+        f"line {number} has no text to score in its fields: {', '.join(own) or 'none'}"
+    )
 
 
 def _is_chat(value: object) -> bool:
