@@ -30,10 +30,10 @@ def read_orbax(metadata: Location) -> LazyTensors:
     ]
     if any(".." in name.split("/") for name in names):
         raise ValueError("an array's name leaves the folder")
-    files = {"driver": "file", "path": f"{folder}/"}
+    files, context = {"driver": "file", "path": f"{folder}/"}, tensorstore.Context()
     in_one_store = os.path.exists(f"{folder}/manifest.ocdbt")
-    store = tensorstore.KvStore.open({"driver": "ocdbt", "base": files} if in_one_store else files)
     spec = {
+        "kvstore": {"driver": "ocdbt", "base": files} if in_one_store else files,
         "driver": "zarr3" if stated.get("use_zarr3") else "zarr",
         # Where zeros are stored too, a missing chunk is damage, and must not be read as zeros.
         "fill_missing_data_reads": not stated.get("store_array_data_equal_to_fill_value"),
@@ -41,8 +41,8 @@ def read_orbax(metadata: Location) -> LazyTensors:
 
     @cache
     def tensor(name: str) -> Tensor:
-        own = store.result() / f"{name}/"
-        array = tensorstore.open(spec, kvstore=own, open=True, read=True).result()
+        own = spec | {"path": name}
+        array = tensorstore.open(own, open=True, read=True, context=context).result()
 
         def fetch(index: tuple[Any, ...]) -> np.ndarray:
             return np.asarray(array[index].read().result())
