@@ -16,7 +16,7 @@ from specstop.measuring.examples import read_examples
 from specstop.measuring.scorers import Measured
 from specstop.measuring.tokens import UNSCORED, Stretch, batches, stretches
 from specstop.options import Options, PathLike
-from specstop.read.storage import cause
+from specstop.read.storage import URL, cause
 from specstop.spectral.spectrum import Floats
 
 LONGEST = 4096  # tokens of context, whatever the model allows
@@ -31,6 +31,11 @@ class HeldOutLoss:
         self._batches: list[list[Stretch]] = []
 
     def __call__(self, path: str) -> Measured:
+        if URL.match(path):
+            raise ScoreError(
+                say("{} loads models from a disk, and {} is on none.", named("eval_data"), path),
+                say("download the run, or {}", OWN_SCRIPT),
+            )
         try:
             with _quiet():
                 sums = self._sums(path)

@@ -62,9 +62,11 @@ def find_run(location: Location, options: ReadOptions, part: str | None = None) 
         search = _Search(location if entry.is_dir else location.parent, options, part)
         runs = search.given_folder() if entry.is_dir else [search.given_file(entry)]
     except FileNotFoundError:
-        raise NoCheckpointsError(
-            f"{location} does not exist.", "give the folder that holds the checkpoints."
-        ) from None
+        hint = "give the folder that holds the checkpoints."
+        name = location.path.removeprefix("https://huggingface.co/")
+        if re.fullmatch(r"\w[\w.-]*/[^/]+", name) and not Location(name).parent.exists():
+            hint += f" For a model on the Hub, write hf://{name}."
+        raise NoCheckpointsError(f"{location} does not exist.", hint) from None
     except OSError as error:
         raise RunError(
             f"{location} cannot be read: {cause(error)}.", "check the path and your access to it."

@@ -1,6 +1,7 @@
 """The figure of a measured `average`: each checkpoint as a point, and each mean as its span."""
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from specstop.commands.average import AverageResult, Gain
@@ -9,39 +10,40 @@ from specstop.views.figures.style import literal
 
 
 def scores_figure(result: AverageResult, found: Gain) -> Figure:
-    figure = Figure(figsize=(6.5, 4))
-    axes = figure.subplots()
-    singles = sorted(
-        (s.start or 0, s.value) for s in result.scores if s.start == s.end and not s.with_base
-    )
-    x, y = np.array(singles).T
+    """Where far-off checkpoints flatten the differences that matter, a second panel zooms in."""
+    values = np.array([score.value for score in result.scores])
+    reach = max(4 * np.median(np.abs(values - found.value)), 1.2 * found.gain)
+    zooms = 0 < 2 * reach < np.ptp(values)
+    figure = Figure(figsize=(7.2, 3.8))
+    panels = figure.subplots(1, 1 + zooms, squeeze=False)[0]
+    for axes in panels:
+        _draw(axes, result, found)
+    panels[0].set(ylabel=literal(found.metric), title=f"{len(values)} models scored")
+    if zooms:
+        far = reach if found.goal == "min" else -reach
+        near = [s for s in result.scores if abs(s.value - found.value) <= reach]
+        first, last = min(s.start or 0 for s in near), max(s.end or 0 for s in near)
+        panels[1].set_ylim(*sorted((found.value - far / 15, found.value + far)))
+        panels[1].set_title("Near the best")
+        if first < last and panels[1].get_xscale() == "linear":
+            panels[1].set_xlim(first - (last - first) / 10, last + (last - first) / 10)
+    figure.suptitle(literal(result.run))
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    return figure
+
+
+def _draw(axes: Axes, result: AverageResult, found: Gain) -> None:
+    singles = [s for s in result.scores if s.start == s.end and not s.with_base]
+    x, y = np.array(sorted((s.start or 0, s.value) for s in singles)).T
     axes.plot(x, y, "o-", color=style.GREY, label="checkpoints")
     labels = {False: "means", True: "mixed with the base"}
-    for score in result.scores:
-        ends, chosen = [score.start or 0, score.end or 0], score.value == found.value
-        if score.start != score.end or score.with_base:
-            colour = style.ORANGE if score.with_base else style.BLUE
-            axes.plot(
-                ends,
-                [score.value] * 2,
-                "|-",
-                color=colour,
-                markersize=7,
-                label=labels.pop(score.with_base, None),
-            )
-        if chosen and (score.start, score.end) == (result.start, result.end):
-            axes.plot(
-                np.mean(ends), score.value, "*", color=style.BLACK, markersize=11, label="chosen"
-            )
-    # A checkpoint that is far off would flatten the differences that matter.
-    values = np.array([score.value for score in result.scores])
-    if (reach := 6 * np.median(np.abs(values - found.value))) and reach < np.ptp(values):
-        sign = 1 if found.goal == "min" else -1
-        axes.set_ylim(*sorted((found.value - sign * reach / 15, found.value + sign * reach)))
-    axes.set(
-        ylabel=literal(found.metric),
-        title=f"{literal(result.run, 40)}: {len(values)} models scored",
-    )
+    for score in (score for score in result.scores if score not in singles):
+        colour, label = (
+            style.ORANGE if score.with_base else style.BLUE,
+            labels.pop(score.with_base, None),
+        )
+        ends = [score.start or 0, score.end or 0]
+        axes.plot(ends, [score.value] * 2, "|-", color=colour, markersize=7, label=label)
+    middle = ((result.start or 0) + (result.end or 0)) / 2
+    axes.plot(middle, found.value, "*", color=style.BLACK, markersize=11, label="chosen")
     style.position_axis(axes, result.unit, x)
-    figure.legend(loc="outside lower center", ncols=4)
-    return figure

@@ -206,3 +206,13 @@ def test_folders_of_one_revision_are_a_run_and_an_export_is_named(hub):
     hub.revisions["step1"] = {"config.json": CONFIG, "onnx/model.onnx": b"\x08"}
     with pytest.raises(specstop.SpecstopError, match="ONNX"):
         specstop.fit(RUN)
+
+
+def test_what_needs_the_url_or_a_disk_says_so(hub, tmp_path):
+    publish(hub, "step1", "step2")
+    with pytest.raises(RunError) as raised:
+        specstop.scan("acme/tiny@step*")
+    assert (RUN in raised.value.hint, hub.requests) == (True, [])
+    (tmp_path / "held-out.txt").write_text("Some text.")
+    with pytest.raises(specstop.ScoreError, match="from a disk"):
+        specstop.scan(RUN, eval_data=tmp_path / "held-out.txt")
