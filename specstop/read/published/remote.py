@@ -21,7 +21,7 @@ SMALL_FILE = 2**20  # bytes. A JSON file up to this size is fetched once for all
 FIRST_BYTES = 24  # which tell a file's format
 
 _tree = lru_cache(maxsize=2**13)(client.tree)
-_shared: dict[str, bytes] = {}  # small files, by the hash of their content
+_shared: dict[tuple[str, str], bytes] = {}  # small files, by name and the hash of their content
 
 
 def on_the_hub(url: str) -> Location | None:
@@ -89,8 +89,8 @@ class HubLocation(RemoteLocation):
         file = _Ranges(client.Download(*_parts(self.path)), info.size)
         if not self.path.endswith(".json") or info.size > SMALL_FILE:
             return cast(IO[bytes], file)
-        if (data := _shared.get(info.version)) is None:
-            data = _shared[info.version] = file.read()
+        if (data := _shared.get(key := (self.name, info.version))) is None:
+            data = _shared[key] = file.read()
         return io.BytesIO(data)
 
 

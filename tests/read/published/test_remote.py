@@ -216,3 +216,17 @@ def test_what_needs_the_url_or_a_disk_says_so(hub, tmp_path):
     (tmp_path / "held-out.txt").write_text("Some text.")
     with pytest.raises(specstop.ScoreError, match="from a disk"):
         specstop.scan(RUN, eval_data=tmp_path / "held-out.txt")
+
+
+def test_of_a_sharded_model_the_indexes_and_v_are_fetched(hub):
+    shards = {
+        "model-00001-of-00002.safetensors": "embed.weight",
+        "model-00002-of-00002.safetensors": V,
+    }
+    index = json.dumps({"weight_map": {key: name for name, key in shards.items()}}).encode()
+    for step in (1, 2):
+        files = {name: save({key: value(step + len(key))}) for name, key in shards.items()}
+        hub.revisions[f"step{step}-tokens4B"] = files | {"model.safetensors.index.json": index}
+    last = specstop.fit(RUN)[-1]
+    np.testing.assert_allclose(last.eigenvalues, squared_singular_values(value(2 + len(V))), 1e-6)
+    assert hub.bytes_of_files < 1.2 * 2 * value(0).nbytes
